@@ -1,0 +1,34 @@
+"""Checks on the settings that builders take. Values traced by the user's `jit` or `vmap` pass unchecked."""
+
+import numbers
+from collections.abc import Collection
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+Value = TypeVar("Value")
+
+
+def require_count(name: str, value: Any, least: int = 1) -> Any:
+    if isinstance(value, jax.core.Tracer):
+        return value
+    number = value.item() if getattr(value, "shape", None) == () else value
+    if not (isinstance(number, numbers.Integral) and least <= int(number) < 2**31):
+        raise ValueError(f"{name} must be a whole number from {least} to {2**31 - 1}; got {value!r}.")
+    return number
+
+
+def require_range(name: str, value: Any, above: float, below: float = np.inf) -> Any:
+    if isinstance(value, jax.core.Tracer):
+        return value
+    array = np.asarray(value)
+    if not (array.size and array.dtype.kind in "iuf" and np.all((array > above) & (array < below))):
+        raise ValueError(f"{name} must be above {above} and below {below}; got {value!r}.")
+    return value
+
+
+def require_choice(name: str, value: Value, choices: Collection[Value]) -> Value:
+    if value not in tuple(choices):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+    return value

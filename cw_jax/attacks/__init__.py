@@ -1,0 +1,7 @@
+"""The attacks. Each builder returns an `Attack`."""
+
+from cw_jax.attacks.paper_l0 import l0
+from cw_jax.attacks.paper_l2 import l2, l2_authors
+from cw_jax.attacks.paper_linf import linf
+
+__all__ = ["l0", "l2", "l2_authors", "linf"]

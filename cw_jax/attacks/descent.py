@@ -1,0 +1,248 @@
+"""What the paper's three attacks share: rounds of descent on penalty(δ) + c·f(x + δ).
+
+Each restart is a chain of rounds with one lane per value of c, and moves on without waiting for the others.
+A `Plan` supplies what is particular to a norm.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+
+from cw_jax import norms
+from cw_jax.attacks.parts import Parts
+from cw_jax.engine import Method, closest, select
+from cw_jax.goal import Goal
+from cw_jax.problem import Probe, Problem
+
+CHECKS_PER_ROUND = 10
+STALL = 1e-4
+
+
+class Anchor(NamedTuple):
+    """A chain's closest success, or the clean input before it has one."""
+
+    point: jax.Array
+    distance: jax.Array
+    gradient: jax.Array  # Of the margin, where the plan needs it.
+    slope: jax.Array  # Of the constraint's map from variable to input.
+
+
+class Plan(struct.PyTreeNode):
+    """A norm's part in the descent. Its `stage` is the state it keeps between rounds: τ, or the set of pixels."""
+
+    norm = "l2"
+    stops_at_win = False  # If so, a won round keeps its c and does not count against the search's rounds.
+    needs_gradient = False  # Whether `next` reads the anchor's gradient and slope.
+    rate = 1.0  # The default optimizer's step, relative to a typical entry of δ.
+    betas = (0.9, 0.999)
+
+    def optimizer(self, steps: int) -> optax.GradientTransformation:
+        """Adam, annealed over each round. Its ε is tiny so that it ignores the scale of the loss."""
+        return optax.adam(lambda step: self.rate * (1 + jnp.cos(jnp.pi * step / steps)) / 2, *self.betas, eps=1e-30)
+
+    def init(self, problem: Problem) -> Any:
+        return None
+
+    def guess(self, shortfall: jax.Array, gradient: jax.Array) -> jax.Array:
+        """The c at which the linearised problem is just solved."""
+        return 2 * shortfall / jnp.sum(gradient**2)
+
+    def penalty(self, stage: Any, delta: jax.Array) -> jax.Array:
+        return jnp.sum(delta**2)
+
+    def restrict(self, stage: Any, delta: jax.Array) -> jax.Array:
+        """Apply the stage's hard limits."""
+        return delta
+
+    def warm(self, stage: Any, delta: jax.Array) -> jax.Array:
+        """Where a round starts, given the anchor's δ."""
+        return delta
+
+    def wins(self, stage: Any, probe: Probe) -> jax.Array:
+        return probe.met
+
+    def next(self, problem: Problem, stage: Any, anchor: Anchor, won: jax.Array) -> tuple[Any, jax.Array]:
+        """The next round's stage, and whether nothing is left to try."""
+        return stage, jnp.bool_(False)
+
+
+class Lane(NamedTuple):
+    variable: jax.Array
+    optimizer: Any
+    checked_loss: jax.Array
+    stalled: jax.Array
+    won: jax.Array
+
+
+class Chain(NamedTuple):
+    lanes: Lane
+    c: jax.Array
+    search: Any
+    stage: Any
+    anchor: Anchor
+    size: jax.Array  # A typical entry of δ, which sets the default optimizer's step.
+    step: jax.Array
+    rounds: jax.Array  # Those that count against the search.
+    starts: jax.Array
+    due: jax.Array
+    over: jax.Array
+
+
+class Descent(Method):
+    parts: Parts
+    plan: Plan
+    steps: int
+    rounds: int
+    restarts: int = struct.field(pytree_node=False)
+    scaled_steps: bool = struct.field(pytree_node=False)
+    warm_start: bool = struct.field(pytree_node=False)
+    early_stop: str | None = struct.field(pytree_node=False)
+
+    def lanes(self, classes: int) -> int:
+        return self.restarts * self.parts.width
+
+    def init(self, problem: Problem) -> Chain:
+        shortfall, gradient = _linearised(problem)
+        c, search = self.parts.search_init(self.plan.guess(shortfall, gradient))
+        anchor = Anchor(problem.x, jnp.full_like(shortfall, jnp.inf), gradient, jnp.ones_like(gradient))
+        zero, no = jnp.int32(0), jnp.bool_(False)
+        chain = Chain(None, c, search, self.plan.init(problem), anchor, shortfall, zero, zero, zero, no, no)  # type: ignore[arg-type]
+        return jax.vmap(lambda restart: self._begin(problem, chain, restart, anchor.distance, anchor.point))(
+            jnp.arange(self.restarts)
+        )
+
+    def step(self, problem: Problem, state: Chain) -> tuple[Chain, Probe, jax.Array]:
+        chains, probes = jax.vmap(lambda chain: self._step_chain(problem, chain))(state)
+        return chains, probes, chains.due.any()
+
+    def regroup(self, problem: Problem, state: Chain, best: Probe) -> tuple[Chain, jax.Array]:
+        def next_round(chain: Chain, restart: jax.Array) -> Chain:
+            won = chain.lanes.won.any()
+            free_round = won & self.plan.stops_at_win
+            c, search = select(
+                free_round, (chain.c, chain.search), self.parts.search_update(chain.search, chain.c, chain.lanes.won)
+            )
+            stage, exhausted = self.plan.next(problem, chain.stage, chain.anchor, won)
+            rounds = chain.rounds + ~free_round
+            over = exhausted | (rounds >= self.rounds)
+            moved = chain._replace(c=c, search=search, stage=stage, rounds=rounds, over=over)
+            return select(chain.due, self._begin(problem, moved, restart, best.distance, best.point), chain)
+
+        chains = jax.vmap(next_round)(state, jnp.arange(self.restarts))
+        return chains, chains.over.all()
+
+    def _begin(self, problem: Problem, chain: Chain, restart: jax.Array, distance: jax.Array, best: jax.Array) -> Chain:
+        """Set up a round's lanes. `best` is the closest success of all chains, at `distance`."""
+        x, solved = problem.x, chain.anchor.distance < jnp.inf
+        shortfall, gradient = _linearised(problem)
+        # Until something succeeds, the linearised distance was too hopeful: widen it round by round.
+        estimate = gradient * shortfall / jnp.sum(gradient**2) * 2.0 ** jnp.minimum(chain.rounds, 30).astype(x.dtype)
+        estimate = problem.clip(x + estimate) - x
+        delta = jnp.where(solved, chain.anchor.point - x, estimate)
+        size = norms.ratio(jnp.sum(delta**2), jnp.sum(jnp.abs(delta)))
+
+        warm = solved & (self.warm_start & ((restart == 0) | self.plan.stops_at_win))
+        start = jnp.where(warm, self.plan.warm(chain.stage, chain.anchor.point - x), 0)
+        radius = norms.distance("l2", jnp.where(distance < jnp.inf, best - x, estimate))
+        # A descent from a point with no gradient would never leave it.
+        scattered = ~warm & ((restart > 0) | ~_usable_gradient(problem).any())
+        ball = _unit_ball(problem.noise_key(restart, chain.starts), x)
+        start = self.plan.restrict(chain.stage, jnp.where(scattered, radius * ball, start))
+
+        variable = self.parts.constraint.to_variable(problem.clip(x + start), *_frame(problem))
+        no = jnp.bool_(False)
+        lane = Lane(variable, self.parts.optimizer_init(variable), jnp.full_like(size, jnp.inf), no, no)
+        lanes = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (self.parts.width, *jnp.shape(leaf))), lane)
+        return chain._replace(lanes=lanes, size=size, step=jnp.int32(0), starts=chain.starts + 1, due=no)
+
+    def _step_chain(self, problem: Problem, chain: Chain) -> tuple[Chain, Probe]:
+        lanes, probes, gradients, slopes = jax.vmap(lambda lane, c: self._step_lane(problem, chain, lane, c))(
+            chain.lanes, chain.c
+        )
+        found, lane = closest(probes), jnp.argmin(probes.distance) if self.parts.width > 1 else 0
+        improved = found.distance < chain.anchor.distance
+        anchor = Anchor(found.point, found.distance, gradients[lane], slopes[lane])
+        if not self.plan.needs_gradient:
+            anchor = anchor._replace(gradient=chain.anchor.gradient, slope=chain.anchor.slope)
+        due = (chain.step + 1 >= self.steps) | lanes.stalled.all() | (lanes.won.any() & self.plan.stops_at_win)
+        anchor = select(improved, anchor, chain.anchor)
+        return chain._replace(lanes=lanes, anchor=anchor, step=chain.step + 1, due=due & ~chain.over), probes
+
+    def _step_lane(
+        self, problem: Problem, chain: Chain, lane: Lane, c: jax.Array
+    ) -> tuple[Lane, Probe, jax.Array, jax.Array]:
+        parts, plan, x, (low, high) = self.parts, self.plan, problem.x, _frame(problem)
+        _, to_input, project = parts.constraint
+        # Measuring from the variable's own origin leaves untouched values exact.
+        origin = to_input(parts.constraint.to_variable(x, low, high), low, high)
+        free = problem.clean.high > problem.clean.low
+        delta, pull_back = jax.vjp(
+            lambda variable: plan.restrict(chain.stage, jnp.where(free, to_input(variable, low, high) - origin, 0)),
+            lane.variable,
+        )
+
+        def score(logits: jax.Array, goal: Goal) -> jax.Array:
+            # The objective is flat at a success, so a plan that needs a gradient there takes the margin's.
+            margin = (goal.shortfall(logits) < 0) & plan.needs_gradient
+            return jnp.where(margin, goal.margin(logits), parts.objective(logits, goal))
+
+        probe, gradient = problem.differentiate(x + delta, score)
+        penalty, penalty_gradient = jax.value_and_grad(lambda delta: plan.penalty(chain.stage, delta))(delta)
+        inside = jnp.abs(problem.clip(x + delta) - (x + delta)) <= 1e-6 * (jnp.abs(x) + jnp.abs(delta) + jnp.abs(origin))
+        (descent,) = pull_back(penalty_gradient + c * jnp.where(inside, gradient, 0))
+        updates, optimizer = parts.optimizer_update(descent, lane.optimizer, lane.variable)
+        if self.scaled_steps:
+            updates *= chain.size * _variable_per_input(problem, parts)
+        variable = project(lane.variable + updates, low, high)
+
+        loss = penalty + c * parts.objective(probe.logits, problem.goal(probe.logits))
+        check = chain.step % jnp.maximum(self.steps // CHECKS_PER_ROUND, 1) == 0
+        gain = lane.checked_loss - loss
+        stalled = check & ((jnp.abs(gain) if self.early_stop == "converged" else gain) <= STALL * jnp.abs(loss))
+        lane = Lane(
+            variable.astype(lane.variable.dtype),
+            optimizer,
+            jnp.where(check, loss, lane.checked_loss).astype(x.dtype),
+            lane.stalled | (stalled & (self.early_stop is not None)),
+            lane.won | plan.wins(chain.stage, probe),
+        )
+        probe = probe._replace(finite=probe.finite & jnp.isfinite(variable).all())
+        slope = jax.jvp(lambda v: to_input(v, low, high), (lane.variable,), (jnp.ones_like(lane.variable),))[1]
+        return lane, probe, gradient, slope
+
+
+def _unit_ball(key: jax.Array, like: jax.Array) -> jax.Array:
+    """Uniform in the ball: a point of the sphere two dimensions up, projected. `jax.random.ball` compiles slowly."""
+    normal = jax.random.normal(key, (like.size + 2,), like.dtype)
+    return (normal[2:] / jnp.linalg.norm(normal)).reshape(like.shape)
+
+
+def _frame(problem: Problem) -> tuple[jax.Array, jax.Array]:
+    """The bounds that a constraint sees: never empty, so that it may divide by their width."""
+    low, high = problem.setting.threat.low, problem.setting.threat.high
+    return low, jnp.where(high > low, high, low + 1 + jnp.abs(low))
+
+
+def _variable_per_input(problem: Problem, parts: Parts) -> jax.Array:
+    """How far the variable moves for a unit step of the input, at the centre of the box."""
+    low, high = _frame(problem)
+    centre = jnp.where(jnp.isfinite(high - low), (low + high) / 2, jnp.clip(0, low + 1, high - 1))
+    return jnp.abs(jax.jvp(lambda x: parts.constraint.to_variable(x, low, high), (centre,), (jnp.ones_like(low),))[1])
+
+
+def _usable_gradient(problem: Problem) -> jax.Array:
+    gradient = problem.clean.gradient
+    return jnp.where(problem.room(gradient) > 0, gradient, 0)
+
+
+def _linearised(problem: Problem) -> tuple[jax.Array, jax.Array]:
+    """The margin missing at the input, and its gradient. A zero gradient gives way to one that fits the box."""
+    logits, width = problem.clean.logits, problem.clean.high - problem.clean.low
+    shortfall, gradient = problem.goal(logits).shortfall(logits), _usable_gradient(problem)
+    shortfall = jnp.where((shortfall > 0) & jnp.isfinite(shortfall), shortfall, 1)
+    inward = jnp.where(problem.room(jnp.ones_like(width)) > width / 2, 1, -1)
+    stand_in = inward * 8 * shortfall * norms.ratio(width, jnp.sum(width**2), 1)
+    return shortfall, jnp.where(jnp.sum(gradient**2) > 0, gradient, stand_in)

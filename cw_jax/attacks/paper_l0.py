@@ -1,0 +1,87 @@
+"""Carlini and Wagner's L0 attack (section VI-B): run the L2 attack, freeze the pixels that matter least, repeat."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+
+from cw_jax import constraints, norms, objectives
+from cw_jax.arguments import require_choice, require_range
+from cw_jax.attack import Attack
+from cw_jax.attacks.descent import Anchor, Plan
+from cw_jax.attacks.paper import PaperAttack
+from cw_jax.problem import Probe, Problem
+from cw_jax.search import Search, bisection
+
+
+class Pixels(NamedTuple):
+    free: jax.Array
+    share: jax.Array  # Of the last success's pixels, to freeze next.
+    to_beat: jax.Array
+
+
+class FreezingPixels(Plan):
+    share: float
+    ranking: str = struct.field(pytree_node=False)
+
+    norm = "l0"
+    stops_at_win = True
+    needs_gradient = True
+    pull = 4
+
+    def init(self, problem: Problem) -> Pixels:
+        free = jnp.ones_like(norms.per_pixel(problem.x, problem.channel_axis), bool)
+        return Pixels(free, jnp.asarray(self.share, problem.x.dtype), jnp.array(jnp.inf, problem.x.dtype))
+
+    def guess(self, shortfall: jax.Array, gradient: jax.Array) -> jax.Array:
+        # The c that the L2 attack would need with only the best value left free.
+        return self.pull * 2 * shortfall / jnp.max(gradient**2)
+
+    def restrict(self, stage: Pixels, delta: jax.Array) -> jax.Array:
+        return jnp.where(stage.free, delta, 0)
+
+    def wins(self, stage: Pixels, probe: Probe) -> jax.Array:
+        return probe.distance < stage.to_beat
+
+    def next(self, problem: Problem, stage: Pixels, anchor: Anchor, won: jax.Array) -> tuple[Pixels, jax.Array]:
+        solved, delta = anchor.distance < jnp.inf, anchor.point - problem.x
+        share = jnp.where(won | ~solved, stage.share, stage.share / 2)
+        kept = anchor.distance - jnp.maximum(jnp.floor(share * anchor.distance), 1)
+        changed = norms.per_pixel(jnp.abs(delta), problem.channel_axis) > 0
+        importance = jnp.where(changed, self._importance(anchor, delta, problem.channel_axis), -jnp.inf)
+        order = jnp.argsort(-importance.ravel())
+        free = jnp.zeros(order.size, bool).at[order].set(jnp.arange(order.size) < kept).reshape(changed.shape)
+        return Pixels(free | ~solved, share, anchor.distance), anchor.distance <= 1
+
+    def _importance(self, anchor: Anchor, delta: jax.Array, channel_axis: int | None) -> jax.Array:
+        if self.ranking == "paper":
+            return norms.per_pixel(anchor.gradient * delta, channel_axis)
+        # Their code differentiates the whole loss, and at a success only the distance term has a gradient.
+        loss_gradient = jnp.abs(2 * delta * anchor.slope)
+        return jnp.abs(norms.per_pixel(delta, channel_axis)) * norms.per_pixel(loss_gradient, channel_axis)
+
+
+def l0(
+    *,
+    objective: objectives.Objective = objectives.f6,
+    constraint: constraints.Constraint = constraints.projected,
+    optimizer: optax.GradientTransformation | None = None,
+    search: Search = bisection(6, factor=4.0),
+    steps: int = 60,
+    restarts: int = 1,
+    share: float = 0.15,
+    ranking: str = "paper",
+    early_stop: str | None = "converged",
+) -> Attack:
+    """The paper's L0 attack. The parts are those of `l2`.
+
+    A round ends as soon as it wins, and the next starts from there with `share` of its pixels frozen (at least one),
+    so the rounds grow with the logarithm of the input's size. A lost round raises c, halves `share` and goes back to
+    the last success; the attack ends once `search.rounds` rounds are lost.
+
+    `ranking` orders the pixels: "paper" by the margin that each buys, g·δ; "authors" as their code does, by δ's size.
+    """
+    plan = FreezingPixels(require_range("share", share, 0, 1), require_choice("ranking", ranking, ("paper", "authors")))
+    return PaperAttack(plan, search, steps, objective, constraint, optimizer, restarts, early_stop=early_stop).checked()

@@ -1,0 +1,12 @@
+"""The five older attacks that the paper compares with. They take the same call as the others.
+
+With `probabilities=True`, each differentiates the float32 softmax, as the paper's versions did. Its gradient is
+exactly zero on a distilled net, which is why they failed there.
+"""
+
+from cw_jax.baselines.deep_fool import deepfool
+from cw_jax.baselines.gradient_sign import fgs, igs
+from cw_jax.baselines.quasi_newton import lbfgs
+from cw_jax.baselines.saliency import jsma
+
+__all__ = ["deepfool", "fgs", "igs", "jsma", "lbfgs"]

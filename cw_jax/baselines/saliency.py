@@ -1,0 +1,88 @@
+"""The Jacobian-based saliency map attack, JSMA (Papernot et al., 2016)."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from cw_jax.arguments import require_choice, require_range
+from cw_jax.attack import Attack
+from cw_jax.baselines.baseline import Baseline
+from cw_jax.problem import Probe, Problem, checked
+
+PAIRS_AT_ONCE = 2**16
+MOST_PAIRED_VALUES = 2**14  # The search over pairs takes time in the square of this.
+
+
+class Changes(NamedTuple):
+    point: jax.Array
+    used: jax.Array
+
+
+class Jsma(Baseline):
+    budget: float
+    direction: int = struct.field(pytree_node=False)
+
+    @property
+    def norm(self) -> str:
+        return "l0"
+
+    def method(self, example: jax.ShapeDtypeStruct, classes: int, targeted: bool) -> "Jsma":
+        if not self.probabilities and example.size > MOST_PAIRED_VALUES:
+            raise ValueError(
+                f"JSMA-Z compares all pairs of values, and takes inputs of up to {MOST_PAIRED_VALUES:,} values; got "
+                f'{example.size:,}. Use jsma(probabilities=True), which needs no pairs, or cw.attacks.minimal("l0").'
+            )
+        return self
+
+    def lanes(self, classes: int) -> int:
+        return 1 if self.probabilities else 2
+
+    def init(self, problem: Problem) -> Changes:
+        return Changes(problem.x, jnp.int32(0))
+
+    def step(self, problem: Problem, state: Changes) -> tuple[Changes, Probe, jax.Array]:
+        clean = problem.clean
+        probe, pull_back = problem.linearize(state.point)
+        target, _ = clean.goal.contest(probe.logits)
+        extreme = (clean.high if self.direction > 0 else clean.low).ravel()
+        movable = state.point.ravel() != extreme
+        weights = jax.grad(lambda logits: self.outputs(logits)[target])(probe.logits)
+        if self.probabilities:
+            # Probabilities sum to 1, so β = −α and the best pair is the two largest entries.
+            probe, alpha = checked(probe, self.direction * pull_back(weights).ravel())
+            values, pair = jax.lax.top_k(jnp.where(movable, alpha, -jnp.inf), min(2, alpha.size))
+            found = values.sum() > 0
+        else:
+            probe, gradients = checked(probe, self.direction * jax.vmap(pull_back)(jnp.stack([weights, 1 - weights])))
+            alpha, beta = gradients.reshape(2, -1)
+            pair, found = _best_pair(jnp.where(movable, alpha, -jnp.inf), beta)
+        point = state.point.ravel().at[pair].set(extreme[pair]).reshape(state.point.shape)
+        over = probe.met | ~found | (state.used + 2 > self.budget * point.size)
+        return Changes(point, state.used + 2), probe, over
+
+
+def _best_pair(alpha: jax.Array, beta: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The p ≠ q that maximise −(αp + αq)(βp + βq) with the first sum positive and the second negative."""
+    # Only signs and ranks matter, and the product of two tiny gradients would underflow.
+    alpha, beta = alpha / jnp.max(jnp.abs(alpha), where=alpha > -jnp.inf, initial=1e-30), beta / jnp.max(jnp.abs(beta))
+    indices = jnp.arange(alpha.size)
+
+    def saliency(p: jax.Array) -> jax.Array:
+        return jnp.where(indices != p, jnp.maximum(alpha[p] + alpha, 0) * jnp.maximum(-beta[p] - beta, 0), 0)
+
+    rows = max(1, PAIRS_AT_ONCE // alpha.size)
+    blocks = jnp.resize(indices, (-(-alpha.size // rows), min(rows, alpha.size)))
+    best = jax.lax.map(jax.vmap(lambda p: saliency(p).max()), blocks).ravel()[: alpha.size]
+    p = jnp.argmax(best)
+    return jnp.stack([p, jnp.argmax(saliency(p))]), best[p] > 0
+
+
+def jsma(*, probabilities: bool = False, budget: float = 1.0, direction: int = 1) -> Attack:
+    """JSMA-Z on logits, or JSMA-F on `probabilities`.
+
+    Each step sends the most salient pair of values to the high bound (`direction` 1) or the low one (−1), until the
+    goal is met or a share `budget` of the values has changed. Without a target, it aims at the strongest rival.
+    """
+    return Jsma(probabilities, require_range("budget", budget, 0), require_choice("direction", direction, (1, -1)))

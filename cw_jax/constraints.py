@@ -1,0 +1,65 @@
+"""The three ways of keeping an input in its box, from section V-B of the paper.
+
+Variables are measured in box widths, so one learning rate suits inputs in [0, 1] and in [0, 255].
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+Map = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+
+
+def _unchanged(variable: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
+    return variable
+
+
+class Constraint(NamedTuple):
+    """Three functions of `(value, low, high)` for one input. `project` follows each step of the optimizer.
+
+    The distance is taken on `to_input(variable)`, and the model sees that clipped to the box.
+    """
+
+    to_variable: Map
+    to_input: Map
+    project: Map = _unchanged
+
+
+def _width(low: jax.Array, high: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isfinite(high - low), high - low, 1)
+
+
+clipped = Constraint(lambda x, low, high: x / _width(low, high), lambda v, low, high: v * _width(low, high))
+"""The variable roams freely and only the model's input is clipped."""
+
+projected = clipped._replace(project=lambda v, low, high: jnp.clip(v, low / _width(low, high), high / _width(low, high)))
+"""The variable is clipped to the box after each step."""
+
+
+def tanh_within(limit: float) -> Constraint:
+    """The change of variables x = tanh(w) / limit on a box of [−1, 1]. Unbounded features are projected instead.
+
+    With `limit` close to 1, a value on a bound starts where tanh is flat and needs hundreds of steps to move.
+    """
+    if not 0 < limit < 1:
+        raise ValueError(f"limit must lie between 0 and 1; got {limit}.")
+
+    def if_bounded(squashed: Map, otherwise: Map) -> Map:
+        def apply(value: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
+            bounded = jnp.isfinite(high - low)
+            centre, radius = jnp.where(bounded, (low + high) / 2, 0), _width(low, high) / 2
+            return jnp.where(bounded, squashed(jnp.where(bounded, value, 0), centre, radius), otherwise(value, low, high))
+
+        return apply
+
+    return Constraint(
+        if_bounded(lambda x, centre, radius: jnp.arctanh(limit * jnp.clip((x - centre) / radius, -1, 1)), _unchanged),
+        if_bounded(lambda w, centre, radius: centre + radius * jnp.tanh(w) / limit, _unchanged),
+        if_bounded(lambda w, *_: jnp.clip(w, -jnp.arctanh(limit), jnp.arctanh(limit)), projected.project),
+    )
+
+
+tanh = tanh_within(0.99)
+"""The paper's change of variables, with enough slope left at the bounds for values there to move."""

@@ -1,0 +1,1 @@
+"""Taking a user's model."""

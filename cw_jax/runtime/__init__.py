@@ -1,0 +1,1 @@
+"""The host side of an attack: checks, chunks, threads and progress."""

@@ -1,0 +1,33 @@
+"""The classifier of Carlini and Wagner's Table I."""
+
+import jax
+from flax import nnx
+
+
+class PaperNet(nnx.Module):
+    """Two blocks of (convolution, convolution, max pool), then three dense layers.
+
+    Takes NHWC images in [0, 1] and returns ten logits. The defaults give the MNIST net.
+    """
+
+    def __init__(
+        self, side: int = 28, channels: int = 1, filters: int = 32, hidden: int = 200, *, rngs: nnx.Rngs
+    ) -> None:
+        pooled_side = ((side - 4) // 2 - 4) // 2
+        self.conv1 = nnx.Conv(channels, filters, (3, 3), padding="VALID", rngs=rngs)
+        self.conv2 = nnx.Conv(filters, filters, (3, 3), padding="VALID", rngs=rngs)
+        self.conv3 = nnx.Conv(filters, 2 * filters, (3, 3), padding="VALID", rngs=rngs)
+        self.conv4 = nnx.Conv(2 * filters, 2 * filters, (3, 3), padding="VALID", rngs=rngs)
+        self.dense1 = nnx.Linear(pooled_side**2 * 2 * filters, hidden, rngs=rngs)
+        self.dense2 = nnx.Linear(hidden, hidden, rngs=rngs)
+        self.dense3 = nnx.Linear(hidden, 10, rngs=rngs)
+
+    def __call__(self, x: jax.Array, dropout_key: jax.Array | None = None) -> jax.Array:
+        """Logits for a batch. Dropout is applied only when a key for it is given."""
+        x = x - 0.5
+        for first, second in ((self.conv1, self.conv2), (self.conv3, self.conv4)):
+            x = nnx.max_pool(nnx.relu(second(nnx.relu(first(x)))), (2, 2), (2, 2))
+        x = nnx.relu(self.dense1(x.reshape(len(x), -1)))
+        if dropout_key is not None:
+            x = nnx.Dropout(0.5)(x, deterministic=False, rngs=dropout_key)
+        return self.dense3(nnx.relu(self.dense2(x)))

@@ -1,0 +1,110 @@
+"""Running one attack on one subject, ours or a peer's, and judging both in the same way."""
+
+import copy
+import dataclasses
+import time
+
+import jax
+import numpy as np
+import torch
+
+import cw_jax as cw
+
+DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
+ORDERS = {"l2": 2, "linf": np.inf, "l1": 1, "l0": 0}
+
+
+@dataclasses.dataclass
+class Measurement:
+    distance: np.ndarray
+    passes: float
+    seconds: float
+    compile_seconds: float = 0.0
+
+    def cells(self):
+        found = np.isfinite(self.distance)
+        return {
+            "success": f"{found.mean():.0%}",
+            "mean distance": self.distance[found].mean() if found.any() else np.nan,
+            "passes": round(self.passes),
+            "seconds": self.seconds,
+            "compile": self.compile_seconds,
+        }
+
+
+class CompileClock:
+    """Wall time during which JAX was tracing, lowering or compiling."""
+
+    def __enter__(self):
+        self.spans = []
+        jax.monitoring.register_event_time_span_listener(self.note)
+        return self
+
+    def __exit__(self, *error):
+        jax.monitoring.unregister_event_time_span_listener(self.note)
+
+    def note(self, event, start, end, **details):
+        if "/compile/" in event:
+            self.spans.append((start, end))
+
+    @property
+    def seconds(self):
+        total = reached = 0.0
+        for start, end in sorted(self.spans):
+            total, reached = total + max(end - max(start, reached), 0), max(end, reached)
+        return total
+
+
+def ours(attack, subject, targets=None, **options):
+    """Time `cw.run`. A first call that ends at once, with every goal already met, does the compiling."""
+    goal = "labels" if targets is None else "targets"
+    predicted = np.asarray(subject.flax(subject.x)).argmax(-1)
+    with CompileClock() as clock:
+        met = {goal: (predicted + (targets is None)) % 10}
+        cw.run(attack, subject.flax, subject.x, progress=False, **met, **options)
+    began = time.perf_counter()
+    wanted = {goal: subject.labels if targets is None else targets}
+    result = cw.run(attack, subject.flax, subject.x, progress=False, **wanted, **options)
+    seconds = time.perf_counter() - began
+    distance = _judge(attack.norm, subject, _tensor(result.x), targets)
+    assert np.array_equal(np.isfinite(distance), result.success), "PyTorch disagrees with a reported success"
+    return Measurement(distance, result.passes.mean(), seconds, clock.seconds)
+
+
+def theirs(peer, norm, subject, targets=None):
+    model, x = subject.torch.to(DEVICE), _tensor(subject.x)
+    labels = torch.tensor(subject.labels if targets is None else targets, device=DEVICE).long()
+    _forward_and_backward(model, x)
+    rows = []
+    with model.register_forward_pre_hook(lambda _, args: rows.append(len(args[0]))):
+        began = time.perf_counter()
+        adversarial = peer(model, x, labels, targets is not None).detach().cpu()
+        seconds = time.perf_counter() - began
+    return Measurement(_judge(norm, subject, adversarial.to(DEVICE), targets), sum(rows) / len(x), seconds)
+
+
+def pytorch_pass(subject, memory_format):
+    """Seconds for one input's logits and gradient, at the best batch size."""
+    model, times = copy.deepcopy(subject.torch).to(DEVICE, memory_format=memory_format), []
+    for size in (16, 32, 64, 128, 256) if DEVICE == "cpu" else (256, 1024, 4096):
+        x = _tensor(np.resize(subject.x, (size, *subject.x.shape[1:]))).to(memory_format=memory_format)
+        times.append(np.median([_forward_and_backward(model, x) for _ in range(15)]) / size)
+    return min(times)
+
+
+def _forward_and_backward(model, x):
+    began, x = time.perf_counter(), x.detach().requires_grad_()
+    torch.autograd.grad(model(x)[:, 0].sum(), x)[0][0, 0, 0, 0].item()
+    return time.perf_counter() - began
+
+
+def _tensor(images):
+    return torch.tensor(images, device=DEVICE).permute(0, 3, 1, 2).contiguous()
+
+
+def _judge(norm, subject, adversarial, targets):
+    """Distances, infinite where PyTorch's copy of the model is not fooled. L0 counts values, as the peers do."""
+    predicted = subject.torch.to(DEVICE)(adversarial).argmax(1).cpu().numpy()
+    fooled = predicted != subject.labels if targets is None else predicted == targets
+    delta = (adversarial - _tensor(subject.x)).flatten(1).cpu().numpy()
+    return np.where(fooled, np.linalg.norm(delta, ORDERS[norm], axis=1), np.inf)

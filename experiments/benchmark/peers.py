@@ -1,0 +1,88 @@
+"""Other libraries' attacks, each as `peer(model, x, labels, targeted) -> adversarial x` on NCHW tensors.
+
+Settings are each library's defaults, except where its authors' experiments use stronger ones.
+"""
+
+import functools
+import sys
+from unittest import mock
+
+import foolbox
+import numpy as np
+import torch
+
+# adv-lib imports these two for a perceptual distance and a live plot, neither of which is used here.
+sys.modules["visdom"] = mock.MagicMock()
+with mock.patch.dict(sys.modules, torchvision=mock.MagicMock()):
+    from adv_lib import attacks as adv_lib
+
+
+def from_adv_lib(attack, **settings):
+    return lambda model, x, labels, targeted=False: attack(model, x, labels, targeted=targeted, **settings)
+
+
+def from_foolbox(attack, epsilons=None):
+    """With several `epsilons`, each input keeps the result at the first that fools the model."""
+
+    def peer(model, x, labels, targeted=False):
+        wrapped = foolbox.PyTorchModel(model, (0, 1), device=x.device)
+        criterion = foolbox.TargetedMisclassification if targeted else foolbox.Misclassification
+        if epsilons is None:
+            return attack(wrapped, x, criterion(labels), epsilons=None)[1]
+        result, rows = x.clone(), torch.arange(len(x), device=x.device)
+        for epsilon in epsilons:
+            _, candidates, fooled = attack(wrapped, x[rows], criterion(labels[rows]), epsilons=float(epsilon))
+            result[rows[fooled]], rows = candidates[fooled], rows[~fooled]
+            if len(rows) == 0:
+                break
+        return result
+
+    return peer
+
+
+def from_art(name, **settings):
+    def peer(model, x, labels, targeted=False):
+        from art.attacks import evasion
+        from art.estimators.classification import PyTorchClassifier
+
+        loss = torch.nn.CrossEntropyLoss()
+        wrapped = PyTorchClassifier(model, loss, tuple(x.shape[1:]), 10, clip_values=(0, 1), device_type=x.device.type)
+        attack = getattr(evasion, name)(wrapped, batch_size=len(x), verbose=False, **settings)
+        one_hot = np.eye(10, dtype=np.float32)[labels.cpu()]
+        return torch.tensor(attack.generate(x.cpu().numpy(), one_hot), dtype=x.dtype, device=x.device)
+
+    return peer
+
+
+CW_L2 = {
+    "adv-lib": from_adv_lib(adv_lib.carlini_wagner_l2, binary_search_steps=9, max_iterations=1000),
+    "Foolbox": from_foolbox(foolbox.attacks.L2CarliniWagnerAttack(binary_search_steps=9, steps=1000)),
+}
+CW_LINF = from_adv_lib(adv_lib.carlini_wagner_linf)
+CW_L0 = from_art("CarliniL0Method")
+
+
+def strongest(norm, steps):
+    """The attacks that lead AttackBench in this norm, by name, at about `steps` passes."""
+    alma = functools.partial(from_adv_lib, adv_lib.alma, num_steps=steps, α=0.5 if steps <= 100 else 0.9)
+    fmn = functools.partial(from_adv_lib, adv_lib.fmn, steps=steps)
+    pdpgd = functools.partial(from_adv_lib, adv_lib.pdpgd, num_steps=steps)
+    if norm == "l2":
+        return {
+            "ALMA": alma(distance="l2", init_lr_distance=0.1),
+            "DDN": from_adv_lib(adv_lib.ddn, steps=steps, levels=None),
+            "FMN": fmn(norm=2),
+            "PDGD": from_adv_lib(adv_lib.pdgd, num_steps=steps),
+        }
+    if norm == "linf":
+        return {"APGD": _apgd(steps), "FMN": fmn(norm=np.inf, α_init=10), "PDPGD": pdpgd(norm=np.inf)}
+    if norm == "l1":
+        return {"ALMA": alma(distance="l1", init_lr_distance=0.5), "FMN": fmn(norm=1), "PDPGD": pdpgd(norm=1)}
+    return {"FMN": fmn(norm=0), "σ-zero": from_adv_lib(adv_lib.sigma_zero, num_steps=steps)}
+
+
+def _apgd(steps):
+    """Targeted APGD inside a bisection of the radius, with fewer targets and rounds on small budgets."""
+    rounds, targets = (12, 9) if steps >= 1000 else (10, 3) if steps >= 300 else (8, 1)
+    settings = {"binary_search_steps": rounds, "num_targets": targets, "n_iter": round(steps / rounds / targets) + 1}
+    return from_adv_lib(adv_lib.auto_pgd.minimal_apgd, norm=np.inf, max_eps=0.5, targeted_version=True, **settings)
