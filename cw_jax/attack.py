@@ -144,4 +144,9 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-start, advance, finish = map(_compiled, (engine.start, engine.advance, engine.finish))
+start, advance, _finish = map(_compiled, (engine.start, engine.advance, engine.finish))
+
+
+def finish(job: engine.Job, rows: engine.Row, count: Any) -> Result:
+    # Without the method, all attacks in one norm share this program.
+    return _finish(job.replace(method=None), rows._replace(state=None), count)

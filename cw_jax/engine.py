@@ -125,7 +125,7 @@ def finish(job: Job, rows: Row, count: jax.Array) -> Result:
         logits = as_logits(job.verifier(jnp.where(jnp.isfinite(batch), batch, 0)), threat.work_dtype)[:-1]
         return jax.vmap(lambda row, logits: _verdict(job.setting, row, logits))(block, logits)
 
-    return _in_blocks(finish_block, (rows._replace(state=None),), job.slots, count)
+    return _in_blocks(finish_block, (rows,), job.slots, count)
 
 
 def select(condition: jax.Array, chosen: Any, otherwise: Any) -> Any:

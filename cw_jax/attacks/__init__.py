@@ -3,5 +3,6 @@
 from cw_jax.attacks.paper_l0 import l0
 from cw_jax.attacks.paper_l2 import l2, l2_authors
 from cw_jax.attacks.paper_linf import linf
+from cw_jax.attacks.racing import minimal
 
-__all__ = ["l0", "l2", "l2_authors", "linf"]
+__all__ = ["l0", "l2", "l2_authors", "linf", "minimal"]

@@ -36,7 +36,7 @@ class Plan(struct.PyTreeNode):
     norm = "l2"
     stops_at_win = False  # If so, a won round keeps its c and does not count against the search's rounds.
     needs_gradient = False  # Whether `next` reads the anchor's gradient and slope.
-    rate = 1.0  # The default optimizer's step, relative to a typical entry of δ.
+    rate = 0.3  # The default optimizer's step, relative to a typical entry of δ.
     betas = (0.9, 0.999)
 
     def optimizer(self, steps: int) -> optax.GradientTransformation:

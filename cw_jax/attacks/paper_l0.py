@@ -29,15 +29,15 @@ class FreezingPixels(Plan):
     norm = "l0"
     stops_at_win = True
     needs_gradient = True
-    pull = 4
+    rate = 1.0
 
     def init(self, problem: Problem) -> Pixels:
         free = jnp.ones_like(norms.per_pixel(problem.x, problem.channel_axis), bool)
         return Pixels(free, jnp.asarray(self.share, problem.x.dtype), jnp.array(jnp.inf, problem.x.dtype))
 
     def guess(self, shortfall: jax.Array, gradient: jax.Array) -> jax.Array:
-        # The c that the L2 attack would need with only the best value left free.
-        return self.pull * 2 * shortfall / jnp.max(gradient**2)
+        # A few times the c that the L2 attack would need with only the best value left free.
+        return 8 * shortfall / jnp.max(gradient**2)
 
     def restrict(self, stage: Pixels, delta: jax.Array) -> jax.Array:
         return jnp.where(stage.free, delta, 0)

@@ -25,15 +25,14 @@ class ShrinkingRadius(Plan):
 
     norm = "linf"
     stops_at_win = True
+    rate = 0.1
 
     def init(self, problem: Problem) -> Radius:
         return Radius(jnp.array(jnp.inf, problem.x.dtype), jnp.asarray(self.shrink, problem.x.dtype))
 
     def guess(self, shortfall: jax.Array, gradient: jax.Array) -> jax.Array:
         # The penalty's slope is 1, so it holds a feature at τ only while c·|gradient| is below that.
-        return self.pull / jnp.max(jnp.abs(gradient))
-
-    pull = 0.5
+        return 0.5 / jnp.max(jnp.abs(gradient))
 
     def penalty(self, stage: Radius, delta: jax.Array) -> jax.Array:
         return jnp.sum(jax.nn.relu(jnp.abs(delta) - stage.tau))

@@ -1,0 +1,157 @@
+"""A race between candidates, run one after another on a single lane so that no pass is spent on a loser.
+
+A candidate is a class to aim for and a way to start. Each gets a short heat, the better ones get longer heats, and
+the winner gets every pass that is left.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from cw_jax.attacks.racing.proximal import Proximal
+from cw_jax.attacks.racing.swaps import Swaps
+from cw_jax.attacks.racing.view import View
+from cw_jax.engine import Method, select
+from cw_jax.goal import Goal
+from cw_jax.problem import Probe, Problem
+
+RIVALS = 9
+MOST_CANDIDATES = 64  # Each holds a copy of the input.
+SCATTER = 0.4  # Of a candidate's start, relative to the largest entry of the best change so far.
+NOISE_STRIDE = 97  # Rolling one draw of noise costs far less than drawing at every step.
+
+
+class Stage(NamedTuple):
+    field: float  # The share of the candidates that may run.
+    budget: float  # The share of the passes that they split.
+    within: float  # A candidate runs only if its estimate is within this factor of the leader's.
+
+
+class Aim(NamedTuple):
+    """The change to try next, and the class to reach if `committed` to one."""
+
+    delta: jax.Array
+    rival: jax.Array
+    committed: jax.Array
+
+    def shortfall(self, logits: jax.Array, goal: Goal) -> jax.Array:
+        toward_rival = goal.confidence + logits[goal.label] - logits[self.rival]
+        return jnp.where(self.committed, toward_rival, goal.shortfall(logits))
+
+    def attempt(self, problem: Problem) -> tuple[Probe, jax.Array]:
+        return problem.differentiate(problem.x + self.delta, self.shortfall)
+
+
+class Candidate(NamedTuple):
+    rival: jax.Array
+    delta: jax.Array
+    estimate: jax.Array  # Of the distance that `delta` would have if scaled to just succeed.
+
+
+class Heat(NamedTuple):
+    index: jax.Array
+    candidate: Candidate  # At its best so far.
+    length: jax.Array
+    step: jax.Array
+    noise: jax.Array
+    walk: Any
+
+
+class State(NamedTuple):
+    field: Candidate
+    order: jax.Array
+    stage: jax.Array
+    place: jax.Array
+    spent: jax.Array
+    best: jax.Array
+    heat: Heat
+
+
+class Race(Method):
+    mover: Proximal | Swaps
+    stages: tuple[Stage, ...]
+    doubt: float  # The power to which a candidate is penalised for the margin that it still lacks.
+    passes: int = struct.field(pytree_node=False)
+
+    def init(self, problem: Problem) -> State:
+        clean, count, tame = problem.clean, self._size(problem), self._tame(problem)
+        # Bold candidates try the likeliest classes again, and then go further down the list.
+        ranks = [index if index < tame else (index - tame) % (len(clean.logits) - 1) for index in range(count)]
+        rivals = jax.lax.top_k(clean.logits.at[clean.goal.label].set(-jnp.inf), max(ranks) + 1)[1][jnp.array(ranks)]
+        never, zero = jnp.array(jnp.inf, clean.x.dtype), jnp.int32(0)
+        field = Candidate(rivals, jnp.zeros((count, *clean.x.shape), clean.x.dtype), jnp.full(count, never))
+        state = State(field, jnp.arange(count, dtype=jnp.int32), zero, zero, zero, never, None)  # type: ignore[arg-type]
+        return self._begin(problem, state, clean.x)
+
+    def step(self, problem: Problem, state: State) -> tuple[State, Probe, jax.Array]:
+        probe, gradient = self.aim(problem, state).attempt(problem)
+        state = self.absorb(problem, state, probe, gradient)
+        return state, probe, state.heat.step >= state.heat.length
+
+    def aim(self, problem: Problem, state: State) -> Aim:
+        # The first candidate, and any that has got through the early stages, may take whichever class comes.
+        committed = (state.heat.index > 0) & (state.stage < 2) & (not problem.clean.goal.targeted)
+        return Aim(state.heat.walk.delta, state.heat.candidate.rival, committed)
+
+    def absorb(self, problem: Problem, state: State, probe: Probe, shortfall_gradient: jax.Array) -> State:
+        heat, aim, opening = state.heat, self.aim(problem, state), state.stage == 0
+        shortfall, gap = (aim.shortfall(logits, problem.goal(logits)) for logits in (probe.logits, problem.clean.logits))
+        gap = jnp.where((gap > 0) & (gap < jnp.inf), gap, 1)
+        shortfall = jnp.where(jnp.isfinite(shortfall), shortfall, gap)
+        best, delta = jnp.minimum(state.best, probe.distance), probe.point - problem.x
+        noise = jnp.roll(heat.noise.ravel(), heat.step * NOISE_STRIDE).reshape(delta.shape)
+        bold = heat.index >= self._tame(problem)
+        view = View(delta, shortfall, -shortfall_gradient, gap, best, noise, heat.step, heat.length, opening, bold)
+
+        # The secant from the clean input needs no gradient, so misleading gradients cannot fool the ranking.
+        distance, stretch = problem.distance(probe.point), gap / jnp.maximum(gap - shortfall, 1e-3 * gap)
+        estimate = (distance + (problem.setting.norm == "l0") / 2) * stretch ** jnp.where(stretch > 1, self.doubt, 0.6)
+        better = (estimate < heat.candidate.estimate) & (distance > 0) & (~opening | (heat.step > 0))
+        heat = heat._replace(
+            candidate=select(better, Candidate(aim.rival, delta, estimate), heat.candidate),
+            step=heat.step + 1,
+            walk=self.mover.step(problem, heat.walk, view),
+        )
+        return state._replace(heat=heat, spent=state.spent + 1, best=best)
+
+    def regroup(self, problem: Problem, state: State, best: Probe) -> tuple[State, jax.Array]:
+        field = jax.tree.map(lambda all, one: all.at[state.heat.index].set(one), state.field, state.heat.candidate)
+        runners, _, within = self._rules(problem, state.stage)
+        follower = field.estimate[state.order[jnp.minimum(state.place + 1, len(state.order) - 1)]]
+        promote = (state.place + 1 >= runners) | (follower > within * field.estimate.min())
+        state = state._replace(
+            field=field,
+            order=jnp.where(promote, jnp.argsort(field.estimate).astype(jnp.int32), state.order),
+            stage=jnp.minimum(state.stage + promote, len(self.stages)),
+            place=jnp.where(promote, 0, state.place + 1),
+            best=best.distance,
+        )
+        unbeatable = (best.distance <= 1) & (problem.setting.norm == "l0")
+        return self._begin(problem, state, best.point), (state.spent >= self.passes) | unbeatable
+
+    def _begin(self, problem: Problem, state: State, best_point: jax.Array) -> State:
+        index, x = state.order[state.place], problem.x
+        candidate = jax.tree.map(lambda leaf: leaf[index], state.field)
+        noise = jax.random.uniform(problem.noise_key(state.spent), x.shape, x.dtype, -1, 1)
+        scatter = (state.stage == 0) * SCATTER * jnp.max(jnp.abs(best_point - x)) * noise
+        # The first heat sets the scale for all the others, so it gets a few more steps.
+        length = jnp.minimum(self._rules(problem, state.stage)[1] + 4 * (state.spent == 0), self.passes - state.spent)
+        walk = self.mover.init(problem, candidate.delta, scatter)
+        return state._replace(heat=Heat(index, candidate, length.astype(jnp.int32), jnp.int32(0), noise, walk))
+
+    def _rules(self, problem: Problem, stage: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The stage's most runners, the length of their heats, and how near the leader they must be."""
+        share, budget, within = jnp.array([*self.stages, Stage(0, 1, 1)])[stage]
+        runners = jnp.maximum(jnp.round(share * self._size(problem)), 1)
+        return runners, jnp.maximum(jnp.round(budget * self.passes / runners), 2), within
+
+    def _tame(self, problem: Problem) -> int:
+        """The number of candidates that trust the gradient: one for each likely class."""
+        return 1 if problem.clean.goal.targeted else max(1, min(len(problem.clean.logits) - 1, RIVALS, self.passes // 10))
+
+    def _size(self, problem: Problem) -> int:
+        tame = self._tame(problem)
+        return min(max(tame, math.floor(max(tame, 2) * (self.passes / 100) ** 0.45)), MOST_CANDIDATES)

@@ -1,0 +1,33 @@
+"""What the race tells a mover about the step it is on."""
+
+from typing import NamedTuple
+
+import jax
+
+USUAL_LENGTH = 20
+
+
+class View(NamedTuple):
+    delta: jax.Array  # The change just tried.
+    shortfall: jax.Array  # The margin missing there, toward this candidate's class.
+    gradient: jax.Array  # Of that margin.
+    gap: jax.Array  # The margin missing at the clean input.
+    best: jax.Array  # The least distance that any candidate has reached.
+    noise: jax.Array  # Uniform in [-1, 1], new at each step.
+    step: jax.Array
+    length: jax.Array  # Of this heat, in steps.
+    opening: jax.Array  # This is the candidate's first heat.
+    bold: jax.Array  # This candidate distrusts the gradient's sizes.
+
+    @property
+    def remaining(self) -> jax.Array:
+        """Falls from 1 to 0 over the heat."""
+        return (1 - self.step / (self.length - 1).clip(1)).astype(self.gap.dtype)
+
+    @property
+    def relative_length(self) -> jax.Array:
+        return (self.length / USUAL_LENGTH).astype(self.gap.dtype)
+
+    def average(self, mean: jax.Array, sample: jax.Array, decay: float) -> jax.Array:
+        """An exponential average over this heat, with no bias toward its start."""
+        return mean + (sample - mean) * (1 - decay) / (1 - decay ** (self.step + 1).astype(self.gap.dtype))

@@ -1,0 +1,116 @@
+"""Models whose minimal distances are known without running any attack."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import cw_jax as cw
+
+X = np.full((1, 4), 0.5, np.float32)
+MINIMA = {"l2": 0.2, "linf": 1 / 9, "l1": 0.25, "l0": 1}
+ORDERS = {"l2": 2, "linf": np.inf, "l1": 1, "l0": 0}
+
+PAPER = {"l2": cw.attacks.l2(), "linf": cw.attacks.linf(), "l0": cw.attacks.l0()}
+MINIMAL = {f"minimal-{norm}": cw.attacks.minimal(norm) for norm in MINIMA}
+BASELINES = {name: getattr(cw.baselines, name)() for name in cw.baselines.__all__}
+STRONG = PAPER | MINIMAL
+ALL = STRONG | BASELINES
+
+
+def _affine(weights, bias, x):
+    # A sum of products stays float32 on every device; a matrix product may not.
+    return (x.reshape(len(x), -1, 1) * weights).sum(1) + bias
+
+
+def linear(weights, bias):
+    return jax.tree_util.Partial(_affine, jnp.asarray(weights, jnp.float32), jnp.asarray(bias, jnp.float32))
+
+
+def two_classes(bias=-5.5, scale=1.0, unit=1.0):
+    """Logits [0, w·x/unit + bias]·scale with w = (4, 2, 2, 1). At X, the distances are MINIMA."""
+    return linear(np.array([[0, 4], [0, 2], [0, 2], [0, 1]]) * scale / unit, np.array([0, bias]) * scale)
+
+
+def three_classes(offset=0.0):
+    return linear([[0, 4, 0], [0, 2, 2], [0, 2, -2], [0, 1, 0]], np.array([0, -5.5, -0.8]) + offset)
+
+
+def random_linear(seed, features=60, classes=2, count=8):
+    """A model, and inputs with a third of their values on a bound, so that the box matters."""
+    random = np.random.default_rng(seed)
+    weights = random.normal(size=(features, classes))
+    x = np.clip(random.uniform(-0.25, 1.25, (count, features)), 0, 1).astype(np.float32)
+    bias = -0.5 * weights.sum(0) + 6 * (np.arange(classes) == 0)
+    return linear(weights, bias), x
+
+
+def exact_distances(norm, model, x):
+    """The least change in [0, 1] that lets any class overtake the predicted one, in float64."""
+    weights, bias = (np.asarray(part, np.float64) for part in model.args)
+    distances = []
+    for row in x.astype(np.float64):
+        logits = row @ weights + bias
+        top = logits.argmax()
+        rivals = [k for k in range(len(bias)) if k != top]
+        distances.append(min(_reach(norm, weights[:, k] - weights[:, top], logits[top] - logits[k], row) for k in rivals))
+    return np.array(distances)
+
+
+def _reach(norm, w, gap, x):
+    room, slope = np.where(w > 0, 1 - x, x), np.abs(w)
+    if slope @ room <= gap:
+        return np.inf
+    if norm == "l0":
+        return np.searchsorted(np.cumsum(np.sort(slope * room)[::-1]), gap, side="right") + 1
+    if norm == "l1":
+        order = np.argsort(-slope)
+        return np.interp(gap, np.r_[0, np.cumsum((slope * room)[order])], np.r_[0, np.cumsum(room[order])])
+    shape = slope if norm == "l2" else np.ones_like(slope)
+    low, high = 0.0, 1e6
+    for _ in range(80):
+        middle = (low + high) / 2
+        low, high = (middle, high) if slope @ np.minimum(middle * shape, room) < gap else (low, middle)
+    return np.linalg.norm(np.minimum(high * shape, room), ORDERS[norm])
+
+
+def assert_close_above(distance, minimum, slack=0.01):
+    ratio = np.asarray(distance, np.float64) / minimum
+    assert np.all(ratio >= 1 - 1e-6), f"below the true minimum: {ratio}"
+    assert np.all(ratio <= 1 + slack), f"too far above the minimum: {ratio}"
+
+
+def assert_real(result, model, x, bounds=(0, 1), confidence=0):
+    """Every row is a success that holds on the model itself, with the distance that it reports."""
+    found, label = np.asarray(result.x), np.asarray(result.label)
+    assert np.all(result.success)
+    assert found.shape == x.shape and found.dtype == x.dtype
+    assert np.all((found >= bounds[0]) & (found <= bounds[1]))
+    logits = np.array(model(found.astype(np.float32) if found.dtype.kind in "iu" else found), np.float64)
+    own = logits[np.arange(len(x)), label].copy()
+    logits[np.arange(len(x)), label] = -np.inf
+    margin = (own - logits.max(1)) * (1 if result.targeted else -1)
+    assert np.all((margin > 0) & (margin >= confidence))
+    delta = (found.astype(np.float64) - x.astype(np.float64)).reshape(len(x), -1)
+    np.testing.assert_allclose(result.distance, np.linalg.norm(delta, ORDERS[result.norm], axis=1), rtol=1e-4)
+
+
+@contextlib.contextmanager
+def compilations():
+    """Collects one entry for each program that XLA compiles."""
+    seen = []
+
+    def note(event, *args, **kwargs):
+        if event.endswith("backend_compile_duration"):
+            seen.append(kwargs)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
+
+
+def run(*args, **kwargs):
+    return cw.run(*args, progress=False, **kwargs)

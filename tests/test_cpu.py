@@ -1,0 +1,84 @@
+"""The CPU's replacements against XLA's own operations."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from cw_jax import cpu
+
+
+def assert_same_when_tuned(function, *shapes, hot=True):
+    random = np.random.default_rng(0)
+    args = [random.normal(size=shape).astype(np.float32) for shape in shapes]
+
+    def outputs(*args):
+        value, pull_back = jax.vjp(function, *args)
+        return value, *pull_back(jnp.cos(jnp.arange(value.size, dtype=value.dtype)).reshape(value.shape))
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        tuned = jax.jit(lambda *args: cpu.tuned(lambda: outputs(*args), hot=hot))(*args)
+        for got, expected in zip(tuned, jax.jit(outputs)(*args), strict=True):
+            np.testing.assert_allclose(got, expected, atol=2e-5 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("seed", range(36))
+def test_random_convolutions(seed):
+    random = np.random.default_rng(seed)
+    rank, groups = (1, 2, 2, 2, 2, 3)[seed % 6], random.choice([1, 1, 1, 1, 2, 6])
+    inputs, outputs = random.choice([1, 3, 8, 32], 2) if groups == 1 else (1, random.choice([1, 3]))
+    space, kernel = random.integers(9, 13, rank), random.integers(1, 5, rank)
+    strides, rhs_dilation = random.choice([1, 1, 2, 3], rank), random.choice([1] * 7 + [2], rank)
+    padding = [tuple(map(int, random.integers(-1, 4, 2))) for _ in range(rank)]
+    letters = "HWD"[:rank]
+    if seed % 2:
+        layout = (f"N{letters}C", f"{letters}IO", f"N{letters}C")
+        shapes = (2, *space, inputs * groups), (*kernel, inputs, outputs * groups)
+    else:
+        layout = (f"NC{letters}", f"OI{letters}", f"NC{letters}")
+        shapes = (2, inputs * groups, *space), (outputs * groups, inputs, *kernel)
+
+    def convolve(x, w):
+        return lax.conv_general_dilated(x, w, strides.tolist(), padding, None, rhs_dilation.tolist(), layout, int(groups))
+
+    assert_same_when_tuned(convolve, *shapes, hot=seed % 9 > 0)
+
+
+def same_convolution(x, w):
+    space = "HW"[: x.ndim - 2]
+    return lax.conv_general_dilated(x, w, [1] * len(space), "SAME", None, None, (f"N{space}C", f"{space}IO", f"N{space}C"))
+
+
+@pytest.mark.parametrize("shapes", [((3, 13, 10, 32), (3, 3, 32, 40)), ((2, 12, 12, 32), (3, 1, 32, 32)), ((4, 99, 32), (3, 32, 32))])
+def test_shapes_that_take_winograd(shapes):
+    assert_same_when_tuned(same_convolution, *shapes)
+
+
+@pytest.mark.parametrize(
+    ("window", "strides", "padding"),
+    [((2, 2), (2, 2), "VALID"), ((2, 3), (2, 3), "SAME"), ((3, 3), (2, 2), "SAME"), ((2, 2), (3, 1), "VALID"), ((5, 5), (1, 1), "SAME")],
+)
+def test_max_pooling_with_ties(window, strides, padding):
+    def pool(x):
+        tied = x + lax.stop_gradient(jnp.round(x) - x)
+        return lax.reduce_window(tied, -jnp.inf, lax.max, (1, *window, 1), (1, *strides, 1), padding)
+
+    assert_same_when_tuned(pool, (2, 9, 11, 3))
+
+
+def test_convolutions_are_reached_inside_jit_custom_rules_scan_and_remat():
+    @jax.custom_jvp
+    def layer(x, w):
+        return same_convolution(x, w)
+
+    layer.defjvp(lambda primals, tangents: jax.jvp(same_convolution, primals, tangents))
+
+    def net(x, kernels):
+        return lax.scan(jax.checkpoint(lambda x, w: (jnp.tanh(jax.jit(layer)(x, w) / 9), None)), x, kernels)[0]
+
+    shapes = (2, 6, 6, 3), (2, 3, 3, 3, 3)
+    assert_same_when_tuned(net, *shapes)
+    gradient = jax.jit(lambda x, w: cpu.tuned(lambda: jax.grad(lambda x: net(x, w).sum())(x)))
+    lowered = gradient.trace(*map(np.ones, shapes)).lower(lowering_platforms=["cpu"]).as_text()
+    assert "stablehlo.convolution" not in lowered

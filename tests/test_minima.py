@@ -1,0 +1,95 @@
+"""Attacks against minima from closed forms and from an exact solver."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.optimize import Bounds, LinearConstraint, milp
+
+import cw_jax as cw
+from tests.known import MINIMAL, PAPER, STRONG, assert_close_above, assert_real, exact_distances, linear, random_linear
+
+
+@pytest.mark.parametrize("name", STRONG)
+def test_linear_model_with_a_box_and_a_target(name):
+    attack, ratios = STRONG[name], []
+    for seed in range(4):
+        model, x = random_linear(seed)
+        result = attack(model, x, targets=1 - model(x).argmax(1))
+        assert_real(result, model, x)
+        ratios.append(result.distance / exact_distances(attack.norm, model, x))
+    if name == "l0":
+        assert np.min(ratios) >= 1 and np.mean(ratios) <= 1.3
+    else:
+        assert_close_above(ratios, 1, {"linf": 0.12, "minimal-l0": 1e-6}.get(name, 0.01))
+
+
+@pytest.mark.parametrize("name", MINIMAL)
+def test_minimal_finds_the_nearest_of_ten_classes(name):
+    attack = MINIMAL[name]
+    for seed in range(3):
+        model, x = random_linear(seed, features=200, classes=10)
+        assert_close_above(attack(model, x).distance, exact_distances(attack.norm, model, x), 1e-6 if "l0" in name else 0.01)
+
+
+@pytest.mark.parametrize("attack", [PAPER["l0"], MINIMAL["minimal-l0"]])
+def test_l0_counts_a_pixel_once(attack):
+    # Each value buys at most 0.5 of the 2.2 needed: five values, or two pixels of three.
+    model, x = linear(np.tile([0, 1], (75, 1)), [0, -39.7]), np.full((1, 5, 5, 3), 0.5, np.float32)
+    assert attack(model, x).distance == 2
+    assert attack(model, x.transpose(0, 3, 1, 2)).distance == 2
+    assert attack(model, x, channel_axis=None).distance == 5
+
+
+def test_l0_rounds_stay_practical_on_a_large_image():
+    weights = np.zeros((299 * 299 * 3, 2))
+    weights[:, 1] = np.random.default_rng(0).normal(size=len(weights))
+    model, x = linear(weights, [0, -weights.sum() / 2 - 200]), np.full((1, 299, 299, 3), 0.5, np.float32)
+    gains = np.sort(np.abs(weights[:, 1]).reshape(-1, 3).sum(1) / 2)[::-1]
+    result = PAPER["l0"](model, x)
+    assert_close_above(result.distance, np.searchsorted(np.cumsum(gains), 200) + 1, 0.3)
+    assert result.passes[0] < 2000
+
+
+def relu_net(weights, x):
+    first, bias, second = weights
+    return (jax.nn.relu((x[:, :, None] * first).sum(1) + bias)[:, :, None] * second).sum(1)
+
+
+def exact_on_relu_net(norm, weights, x, label, target):
+    """A mixed-integer program over δ, a bound t on each |δ|, the hidden units h, and which of them are on."""
+    first, bias, second = weights
+    n, m, big = len(x), len(bias), 30
+    eye, unit, zero, before = np.eye(n), np.eye(m), np.zeros, x @ first + bias
+    size = np.ones((n, 1)) if norm == "linf" else eye
+    k = size.shape[1]
+    rows = [
+        (np.block([[eye, size, zero((n, 2 * m))], [-eye, size, zero((n, 2 * m))]]), 0, np.inf),
+        (np.block([-first.T, zero((m, k)), unit, zero((m, m))]), before, np.inf),
+        (np.block([-first.T, zero((m, k)), unit, big * unit]), -np.inf, before + big),
+        (np.block([zero((m, n + k)), unit, -big * unit]), -np.inf, 0),
+        (np.r_[zero(n + k), second[:, target] - second[:, label], zero(m)], 1e-5, np.inf),
+    ]
+    solution = milp(
+        np.r_[zero(n), np.ones(k), zero(2 * m)],
+        constraints=[LinearConstraint(*row) for row in rows],
+        integrality=np.r_[zero(n), np.full(k, norm == "l0"), zero(m), np.ones(m)],
+        bounds=Bounds(np.r_[-x, zero(k + 2 * m)], np.r_[1 - x, np.ones(k), np.full(m, big), np.ones(m)]),
+        options={"mip_rel_gap": 0},
+    )
+    return solution.fun if solution.success else np.inf
+
+
+@pytest.mark.parametrize("norm", ["linf", "l1", "l0"])
+def test_minimal_matches_an_exact_solver_on_a_relu_net(norm):
+    random = np.random.default_rng(0)
+    first = random.normal(size=(8, 10))
+    weights = (first, -0.5 * first.sum(0), random.normal(size=(10, 3)))
+    model = jax.tree_util.Partial(relu_net, jax.tree.map(jnp.float32, weights))
+    x = random.uniform(size=(8, 8)).astype(np.float32)
+    exact = [
+        min(exact_on_relu_net(norm, weights, row, label, target) for target in range(3) if target != label)
+        for row, label in zip(x, np.asarray(model(x).argmax(1)), strict=True)
+    ]
+    ratios = np.asarray(cw.attacks.minimal(norm)(model, x).distance) / exact
+    assert ratios.min() > 0.999 and ratios.mean() < 1.02
