@@ -1,3 +1,4 @@
+import itertools
 import os
 
 import pytest
@@ -12,3 +13,13 @@ def mnist():
     import cw_jax as cw
 
     return cw.zoo.load("mnist")
+
+
+@pytest.fixture(autouse=True)
+def release_compiled_programs(counter=itertools.count(1)):  # noqa: B008
+    """Each program holds hundreds of memory mappings, and Linux allows a process only 65,530."""
+    yield
+    if next(counter) % 40 == 0:
+        import jax
+
+        jax.clear_caches()

@@ -11,7 +11,7 @@ import torch
 import cw_jax as cw
 
 DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
-ORDERS = {"l2": 2, "linf": np.inf, "l1": 1, "l0": 0}
+ORDERS = {"l2": 2, "linf": np.inf, "l1": 1}
 
 
 @dataclasses.dataclass
@@ -58,17 +58,18 @@ class CompileClock:
 def ours(attack, subject, targets=None, **options):
     """Time `cw.run`. A first call that ends at once, with every goal already met, does the compiling."""
     goal = "labels" if targets is None else "targets"
-    predicted = np.asarray(subject.flax(subject.x)).argmax(-1)
+    options = {"progress": False, "channel_axis": None, **options}  # The peers count values in L0, not pixels.
+    predicted = subject.predictions(subject.x)
     with CompileClock() as clock:
         met = {goal: (predicted + (targets is None)) % 10}
-        cw.run(attack, subject.flax, subject.x, progress=False, **met, **options)
+        cw.run(attack, subject.flax, subject.x, **met, **options)
     began = time.perf_counter()
     wanted = {goal: subject.labels if targets is None else targets}
-    result = cw.run(attack, subject.flax, subject.x, progress=False, **wanted, **options)
+    result = cw.run(attack, subject.flax, subject.x, **wanted, **options)
     seconds = time.perf_counter() - began
-    distance = _judge(attack.norm, subject, _tensor(result.x), targets)
-    assert np.array_equal(np.isfinite(distance), result.success), "PyTorch disagrees with a reported success"
-    return Measurement(distance, result.passes.mean(), seconds, clock.seconds)
+    if not _fooled(subject, _tensor(result.x), targets)[result.success].all():
+        raise AssertionError("A reported success does not hold on PyTorch's copy of the model.")
+    return Measurement(result.distance, result.passes.mean(), seconds, clock.seconds)
 
 
 def theirs(peer, norm, subject, targets=None):
@@ -76,11 +77,15 @@ def theirs(peer, norm, subject, targets=None):
     labels = torch.tensor(subject.labels if targets is None else targets, device=DEVICE).long()
     _forward_and_backward(model, x)
     rows = []
-    with model.register_forward_pre_hook(lambda _, args: rows.append(len(args[0]))):
+    with model[0].register_forward_pre_hook(lambda _, args: rows.append(len(args[0]))):
         began = time.perf_counter()
         adversarial = peer(model, x, labels, targets is not None).detach().cpu()
         seconds = time.perf_counter() - began
-    return Measurement(_judge(norm, subject, adversarial.to(DEVICE), targets), sum(rows) / len(x), seconds)
+    delta = (adversarial - x.cpu()).flatten(1).numpy()
+    # In L0, a peer is not charged for the dust that a change of variables leaves on every value.
+    distance = np.sum(np.abs(delta) > 1e-4, 1) if norm == "l0" else np.linalg.norm(delta, ORDERS[norm], axis=1)
+    distance = np.where(_fooled(subject, adversarial.to(DEVICE), targets), distance, np.inf)
+    return Measurement(distance, sum(rows) / len(x), seconds)
 
 
 def pytorch_pass(subject, memory_format):
@@ -102,9 +107,6 @@ def _tensor(images):
     return torch.tensor(images, device=DEVICE).permute(0, 3, 1, 2).contiguous()
 
 
-def _judge(norm, subject, adversarial, targets):
-    """Distances, infinite where PyTorch's copy of the model is not fooled. L0 counts values, as the peers do."""
+def _fooled(subject, adversarial, targets):
     predicted = subject.torch.to(DEVICE)(adversarial).argmax(1).cpu().numpy()
-    fooled = predicted != subject.labels if targets is None else predicted == targets
-    delta = (adversarial - _tensor(subject.x)).flatten(1).cpu().numpy()
-    return np.where(fooled, np.linalg.norm(delta, ORDERS[norm], axis=1), np.inf)
+    return predicted != subject.labels if targets is None else predicted == targets

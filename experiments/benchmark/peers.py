@@ -21,17 +21,22 @@ def from_adv_lib(attack, **settings):
     return lambda model, x, labels, targeted=False: attack(model, x, labels, targeted=targeted, **settings)
 
 
-def from_foolbox(attack, epsilons=None):
-    """With several `epsilons`, each input keeps the result at the first that fools the model."""
+def from_foolbox(attack):
+    def peer(model, x, labels, targeted=False):
+        criterion = foolbox.TargetedMisclassification if targeted else foolbox.Misclassification
+        return attack(foolbox.PyTorchModel(model, (0, 1), device=x.device), x, criterion(labels), epsilons=None)[1]
+
+    return peer
+
+
+def scanning(attack_at):
+    """Foolbox's fixed-radius attacks at radii 1/256, 2/256, ..., each input leaving at its first success."""
 
     def peer(model, x, labels, targeted=False):
         wrapped = foolbox.PyTorchModel(model, (0, 1), device=x.device)
-        criterion = foolbox.TargetedMisclassification if targeted else foolbox.Misclassification
-        if epsilons is None:
-            return attack(wrapped, x, criterion(labels), epsilons=None)[1]
         result, rows = x.clone(), torch.arange(len(x), device=x.device)
-        for epsilon in epsilons:
-            _, candidates, fooled = attack(wrapped, x[rows], criterion(labels[rows]), epsilons=float(epsilon))
+        for level in range(1, 257):
+            _, candidates, fooled = attack_at(level)(wrapped, x[rows], labels[rows], epsilons=level / 256)
             result[rows[fooled]], rows = candidates[fooled], rows[~fooled]
             if len(rows) == 0:
                 break
@@ -40,13 +45,14 @@ def from_foolbox(attack, epsilons=None):
     return peer
 
 
-def from_art(name, **settings):
+def from_art(name, softmax=False, **settings):
     def peer(model, x, labels, targeted=False):
         from art.attacks import evasion
         from art.estimators.classification import PyTorchClassifier
 
+        model = torch.nn.Sequential(model, torch.nn.Softmax(1)) if softmax else model
         loss = torch.nn.CrossEntropyLoss()
-        wrapped = PyTorchClassifier(model, loss, tuple(x.shape[1:]), 10, clip_values=(0, 1), device_type=x.device.type)
+        wrapped = PyTorchClassifier(model, loss, tuple(x.shape[1:]), 10, clip_values=(0, 1), device_type="gpu" if x.is_cuda else "cpu")
         attack = getattr(evasion, name)(wrapped, batch_size=len(x), verbose=False, **settings)
         one_hot = np.eye(10, dtype=np.float32)[labels.cpu()]
         return torch.tensor(attack.generate(x.cpu().numpy(), one_hot), dtype=x.dtype, device=x.device)
@@ -60,6 +66,10 @@ CW_L2 = {
 }
 CW_LINF = from_adv_lib(adv_lib.carlini_wagner_linf)
 CW_L0 = from_art("CarliniL0Method")
+FGS = scanning(lambda level: foolbox.attacks.FGSM())
+IGS = scanning(lambda level: foolbox.attacks.LinfBasicIterativeAttack(abs_stepsize=1 / 256, steps=int(1.25 * level) + 4))
+DEEPFOOL = from_foolbox(foolbox.attacks.L2DeepFoolAttack())
+JSMA_F = from_art("SaliencyMapMethod", softmax=True, theta=1.0, gamma=1.0)
 
 
 def strongest(norm, steps):

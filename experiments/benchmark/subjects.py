@@ -21,10 +21,13 @@ class Subject:
     x: np.ndarray
     labels: np.ndarray
 
+    def predictions(self, x):
+        return np.asarray(nnx.jit(lambda net, x: net(x).argmax(-1))(self.flax, x))
+
     def correct(self, count, start=0):
         """The subject with only the first `count` correctly classified inputs from index `start` on."""
         x, labels = self.x[start : start + 2 * count + 8], self.labels[start : start + 2 * count + 8]
-        rows = np.flatnonzero(np.asarray(self.flax(x)).argmax(-1) == labels)[:count]
+        rows = np.flatnonzero(self.predictions(x) == labels)[:count]
         return dataclasses.replace(self, x=x[rows], labels=labels[rows])
 
 

@@ -17,20 +17,20 @@ from cw_jax.engine import Method
 # fmt: off
 STEPS = {
     "l2": Proximal(
-        size=1.2, opening_size=0.5, last_size=6.0, momentum=0.6, evening=0.1, last_evening=0.02,
-        noise=1.2, noise_growth=0.5, tail=3.0, memory=0.0, trust=0.4, last_trust=0.05, overshoot=0.02,
+        size=2.4, opening_size=0.5, last_size=10.0, momentum=0.6, evening=0.1, last_evening=0.02,
+        noise=0.9, noise_growth=0.4, tail=3.0, memory=0.0, trust=0.4, last_trust=0.05, overshoot=0.02,
     ),
     "linf": Proximal(
         size=0.8, opening_size=1.0, last_size=1.7, momentum=0.45, evening=0.9, last_evening=0.6,
         noise=1.0, noise_growth=0.5, tail=1.0, memory=0.0, trust=0.25, last_trust=0.05, overshoot=0.005,
     ),
     "l1": Proximal(
-        size=2.4, opening_size=3.0, last_size=4.5, momentum=0.35, evening=0.75, last_evening=0.05,
+        size=2.4, opening_size=3.0, last_size=16.0, momentum=0.35, evening=0.75, last_evening=0.05,
         noise=0.8, noise_growth=0.0, tail=12.0, memory=0.5, trust=8.0, last_trust=0.05, overshoot=0.08,
     ),
     "l0": Proximal(
-        size=0.4, opening_size=6.0, last_size=150.0, momentum=0.2, evening=0.7, last_evening=0.05,
-        noise=0.0, noise_growth=0.0, tail=1.0, memory=0.6, trust=20.0, last_trust=0.2, overshoot=0.08,
+        size=0.16, opening_size=6.0, last_size=150.0, momentum=0.2, evening=0.7, last_evening=0.05,
+        noise=0.03, noise_growth=0.0, tail=30.0, memory=0.6, trust=20.0, last_trust=0.2, overshoot=0.08,
     ),
 }
 # fmt: on
@@ -38,10 +38,10 @@ STAGES = {
     "l2": (Stage(1, 0.18, math.inf), Stage(0.55, 0.2, 1.6), Stage(0.25, 0.2, 1.2)),
     "linf": (Stage(1, 0.18, math.inf), Stage(0.55, 0.2, 1.6), Stage(0.25, 0.2, 1.2)),
     "l1": (Stage(1, 0.18, math.inf), Stage(0.5, 0.15, 1.5), Stage(0.22, 0.3, 1.2)),
-    "l0": (Stage(1, 0.4, math.inf), Stage(0.6, 0.05, 1.6), Stage(0.4, 0.2, 4.0)),
+    "l0": (Stage(1, 0.55, math.inf), Stage(0.6, 0.05, 1.6), Stage(0.4, 0.25, 4.0)),
 }
-SWAP_STAGES = (Stage(1, 0.18, math.inf), Stage(0.5, 0.1, 1.1), Stage(0.3, 0.06, 1.2))
-DOUBT = {"l2": 1.4, "linf": 1.4, "l1": 2.0, "l0": 4.0, "swaps": 1.3}
+SWAP_STAGES = (Stage(1, 0.18, math.inf), Stage(0.55, 0.15, 1.15), Stage(0.3, 0.06, 1.2))
+DOUBT = {"l2": 1.4, "linf": 1.4, "l1": 1.0, "l0": 4.0, "swaps": 1.3}
 
 
 class Minimal(Attack):
@@ -57,7 +57,7 @@ class Minimal(Attack):
         if self.name != "l0":
             return proximal
         # Swaps are best where gradients are honest, and proximal steps where they mislead.
-        swaps = Race(Swaps(), SWAP_STAGES, DOUBT["swaps"], max(100, 2 * self.passes // 5))
+        swaps = Race(Swaps(), SWAP_STAGES, DOUBT["swaps"], max(100, self.passes // 3))
         rest = self.passes - swaps.passes
         return Relay(swaps, proximal.replace(passes=rest)) if rest > 0 else swaps.replace(passes=self.passes)
 

@@ -16,6 +16,7 @@ HALVINGS = 14
 SQUARE_DECAY = 0.95
 GRADIENT_FLOOR = 0.04  # Of the typical feature's: smaller gradients are not scaled up further.
 OPTIMISM_RATE = 0.65
+LANDING = 0.12  # Over this last share of a heat, steps fade out so that it ends right on the boundary.
 LEAP = 100  # Box widths: far enough that a step solves the linearised problem outright.
 
 
@@ -66,17 +67,19 @@ class Proximal(struct.PyTreeNode):
         first_size = jnp.where(view.opening, self.opening_size, self.size)
         last_size = jnp.minimum(self.last_size / view.length, first_size)
         stride = (last_size + (first_size - last_size) * heat) * shrinking.step_unit(problem, view.delta, direction)
+        landing = jnp.minimum((view.length - 1 - view.step) / jnp.maximum(LANDING * view.length, 1), 1) ** 2
+        stride *= landing
         kick = self.noise * view.relative_length**self.noise_growth * view.remaining**2.5 * norms.distance("linf", view.delta)
-        proposal = view.delta + self.memory * walk.withheld + stride * direction
+        proposal = view.delta + landing * self.memory * walk.withheld + stride * direction
         proposal += kick * jnp.sign(view.noise) * jnp.abs(view.noise) ** self.tail
         widest = jnp.max(problem.clean.high - problem.clean.low)
         proposal = jnp.where(leap, LEAP * widest * norms.ratio(direction, norms.distance("linf", direction)), proposal)
 
         surprise = jnp.clip(view.shortfall - walk.promised, -view.gap, view.gap)
-        optimism = jnp.where(view.step > view.opening, walk.optimism + OPTIMISM_RATE * (surprise - walk.optimism), 0)
+        optimism = jnp.where(view.step > view.opening, walk.optimism + OPTIMISM_RATE * (surprise - walk.optimism), 0) * landing
         needed = view.shortfall + optimism + view.gap * (self.overshoot * (heat + 0.02) + 1e-4)
         trust = self.last_trust + (self.trust - self.last_trust) * heat
-        least = jnp.where(leap, jnp.where(view.best < jnp.inf, view.best / 2, 0), distance / (1 + trust))
+        least = jnp.where(leap, jnp.where(view.best < jnp.inf, view.best / 3, 0), distance / (1 + trust))
         most = jnp.where(leap, 1.6 * view.best, distance * (1 + 2 * trust))
         if problem.setting.norm == "l0":
             least, most = jnp.maximum(jnp.floor(least), 1), jnp.ceil(most)

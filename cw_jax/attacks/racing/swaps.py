@@ -37,7 +37,7 @@ class Swaps(struct.PyTreeNode):
     shun: float = 2.4
     shun_decay: float = 0.97
     growth: float = 0.7  # The share of the pixels still needed to add in one step.
-    share: float = 0.3  # The most of the set to swap in one step, at the start of a heat.
+    share: float = 0.45  # The most of the set to swap in one step, at the start of a heat.
     noise: float = 0.15
     polish: float = 0.8  # The step of the pixels that stay, in box widths.
 

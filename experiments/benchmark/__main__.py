@@ -1,0 +1,51 @@
+"""Measure cw_jax beside other libraries, on the same weights and in the same run."""
+
+import argparse
+import functools
+from pathlib import Path
+
+import pandas as pd
+
+from experiments.benchmark import minimal_suites, paper_suites, subjects
+
+SUITES = paper_suites.SUITES | minimal_suites.SUITES
+
+
+class Bench:
+    """What the suites draw on. Without outside models, the bundled net stands in for all of them."""
+
+    def __init__(self, arguments):
+        self.models, self.out, self.scale, self.only = arguments.models, arguments.out, arguments.scale, arguments.only
+        self.budgets = arguments.budgets
+        self.load = functools.cache(lambda name: subjects.load(name, arguments.models, arguments.data))
+
+    def subjects(self, **counts):
+        """Correctly classified test inputs from index 600 on. No setting was tuned on those."""
+        counts = counts if self.models else {"mnist": max(counts.values())}
+        for name, count in counts.items():
+            if not self.only or name in self.only:
+                yield self.load(name).correct(max(1, round(count * self.scale)), start=600)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m experiments.benchmark", description=__doc__)
+    parser.add_argument("suites", nargs="+", choices=SUITES)
+    parser.add_argument("--models", type=Path, help="a folder of outside models, laid out as docs/benchmarks.md says")
+    parser.add_argument("--data", type=Path, help="a folder holding cifar10.npz")
+    parser.add_argument("--only", nargs="+", metavar="MODEL", help="leave out all other models")
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies the number of inputs")
+    parser.add_argument("--budgets", type=int, nargs="+", default=[100, 300, 1000], help="for the minimal suite")
+    parser.add_argument("--out", type=Path, default=Path("results"), help="where tables and plots go")
+    arguments = parser.parse_args()
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    bench = Bench(arguments)
+    for name in arguments.suites:
+        rows = []
+        for row in SUITES[name](bench):
+            rows.append(row)
+            pd.DataFrame(rows).to_csv(arguments.out / f"{name}.csv", index=False)
+        print(f"\n## {name}\n\n{pd.DataFrame(rows).to_markdown(index=False, floatfmt='.4g')}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
