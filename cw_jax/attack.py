@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypedDict, Unpack
+from typing import Any, NamedTuple, TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from cw_jax.problem import Setting
 from cw_jax.result import Result
 from cw_jax.threat import Inputs, as_batch, describe_inputs, describe_threat
 
-CPU_CACHE_VALUES = 200_000  # The largest activation of all lanes together should stay in one core's cache.
+CPU_CACHE_VALUES = 100_000  # The largest activation of all lanes together should stay in one core's cache.
 CPU_MOST_LANES = 64
 ACCELERATOR_VALUES = 2**30  # All activations of all lanes together.
 ACCELERATOR_MOST_LANES = 2048
@@ -34,6 +34,15 @@ class Options(TypedDict, total=False):
     key: jax.Array | None
 
 
+class Task(NamedTuple):
+    """The shapes that an attack is about to run on."""
+
+    example: jax.ShapeDtypeStruct
+    classes: int
+    targeted: bool
+    draws: int
+
+
 class Attack(struct.PyTreeNode):
     """A pure function from a model and a batch to a `Result`. Its numbers are pytree leaves."""
 
@@ -41,8 +50,8 @@ class Attack(struct.PyTreeNode):
     def norm(self) -> str:
         raise NotImplementedError
 
-    def method(self, example: jax.ShapeDtypeStruct, classes: int, targeted: bool) -> engine.Method:
-        """The search to run on inputs like `example`. An attack with no parts to trace is its own."""
+    def method(self, task: Task) -> engine.Method:
+        """The search to run on this task. An attack with no parts to trace is its own."""
         assert isinstance(self, engine.Method)
         return self
 
@@ -74,9 +83,9 @@ def prepare(
     x: Any,
     labels: Any,
     options: Options,
-    most_slots: Callable[[int], int] = lambda count: count,
+    most_slots: Callable[[Classifier, int], int] = lambda classifier, count: count,
 ) -> tuple[engine.Job, Inputs]:
-    """Check the shapes of a call and trace its functions. `most_slots` maps the input count to a limit."""
+    """Check the shapes of a call and trace its functions. `most_slots` also gets the input count."""
     if unknown := set(options) - set(Options.__annotations__):
         raise TypeError(f"Unknown argument {min(unknown)!r}. An attack takes: {', '.join(Options.__annotations__)}.")
     targets, key = options.get("targets"), options.get("key")
@@ -88,9 +97,13 @@ def prepare(
     example = jax.ShapeDtypeStruct(x.shape[1:], threat.model_dtype)
     classifier = Classifier.of(model, example)
     classes = targets if targeted else labels
-    inputs = describe_inputs(x, classes, options.get("confidence", 0.0), options.get("mask"), threat, classifier.classes)
-    method = attack.method(jax.ShapeDtypeStruct(x.shape[1:], threat.work_dtype), classifier.classes, targeted)
-    slots = max(1, min(_best_lanes(classifier) // method.lanes(classifier.classes), most_slots(len(x))))
+    inputs = describe_inputs(
+        x, classes, options.get("confidence", 0.0), options.get("mask"), threat, classifier.classes
+    )
+    method = attack.method(
+        Task(jax.ShapeDtypeStruct(x.shape[1:], threat.work_dtype), classifier.classes, targeted, classifier.draws.count)
+    )
+    slots = max(1, min(_best_lanes(classifier) // method.lanes(classifier.classes), most_slots(classifier, len(x))))
     setting = Setting(classifier, threat, _as_key(key), attack.norm)
     return engine.Job(method, setting, trace_batch(model, slots + 1, example), slots), inputs
 

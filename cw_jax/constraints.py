@@ -34,7 +34,9 @@ def _width(low: jax.Array, high: jax.Array) -> jax.Array:
 clipped = Constraint(lambda x, low, high: x / _width(low, high), lambda v, low, high: v * _width(low, high))
 """The variable roams freely and only the model's input is clipped."""
 
-projected = clipped._replace(project=lambda v, low, high: jnp.clip(v, low / _width(low, high), high / _width(low, high)))
+projected = clipped._replace(
+    project=lambda v, low, high: jnp.clip(v, low / _width(low, high), high / _width(low, high))
+)
 """The variable is clipped to the box after each step."""
 
 
@@ -50,7 +52,9 @@ def tanh_within(limit: float) -> Constraint:
         def apply(value: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
             bounded = jnp.isfinite(high - low)
             centre, radius = jnp.where(bounded, (low + high) / 2, 0), _width(low, high) / 2
-            return jnp.where(bounded, squashed(jnp.where(bounded, value, 0), centre, radius), otherwise(value, low, high))
+            return jnp.where(
+                bounded, squashed(jnp.where(bounded, value, 0), centre, radius), otherwise(value, low, high)
+            )
 
         return apply
 

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 from flax import struct
 
 from cw_jax import cpu, lattice
-from cw_jax.models.classifier import as_logits
-from cw_jax.problem import Clean, Probe, Problem, Setting
+from cw_jax.models.classifier import sample
+from cw_jax.models.judging import Outputs, fooled
+from cw_jax.problem import Clean, Probe, Problem, Setting, closest, select
 from cw_jax.result import Result, Status
 from cw_jax.threat import Inputs
 from cw_jax.tracing import Traced
@@ -64,7 +65,7 @@ class Row(NamedTuple):
 
 def start(job: Job, inputs: Inputs, count: jax.Array) -> Row:
     """Make the clean pass. Rows from `count` on are padding, and never run."""
-    threat = job.setting.threat
+    threat, draws = job.setting.threat, job.setting.model.draws
 
     def start_row(given: Inputs, real: jax.Array) -> Row:
         problem = Problem.pose(job.setting, given)
@@ -77,7 +78,7 @@ def start(job: Job, inputs: Inputs, count: jax.Array) -> Row:
             if threat.dtype != threat.model_dtype:
                 valid &= jnp.all((threat.high - threat.low) % threat.intervals == 0)
         finite = best.finite & clean.finite_gradient
-        passes = jnp.int32(1 + job.method.init_passes())
+        passes = jnp.int32(draws.count * (draws.repeats + job.method.init_passes()))
         return Row(clean, job.method.init(problem), best, passes, valid & ~best.met, valid, finite)
 
     return _in_blocks(jax.vmap(start_row), (inputs, jnp.arange(len(inputs.x)) < count), job.slots, count)
@@ -107,48 +108,39 @@ def advance(job: Job, rows: Row, steps: jax.Array) -> Row:
 
 def finish(job: Job, rows: Row, count: jax.Array) -> Result:
     """Bring each best point onto the lattice if there is one, and check it on the user's own model."""
-    threat = job.setting.threat
+    threat, draws = job.setting.threat, job.setting.model.draws
 
     def repair(row: Row) -> Row:
-        problem = Problem(job.setting, row.clean)
+        problem = Problem(job.setting.replace(model=job.setting.model.replace(thorough=True)), row.clean, row.passes)
         best, passes = lattice.round_and_repair(problem, row.best)
         best = select(best.met, best, problem.judge(row.clean.x, row.clean.logits))
-        return row._replace(best=best, passes=row.passes + passes)
+        return row._replace(best=best, passes=row.passes + passes * draws.count * draws.repeats)
 
     def finish_block(block: Row) -> Result:
-        if threat.intervals is not None:
+        # The closest of many noisy tries is partly luck, which a repair on more draws takes out.
+        if threat.intervals is not None or draws.random:
             block = jax.vmap(repair)(block)
         # One row unlike the others exposes a model that mixes the rows of a batch, even a batch of one.
         x, low, high = block.clean.x[0], block.clean.low[0], block.clean.high[0]
         stranger = (x + jnp.where(x - low > high - x, low, high)) / 2
         batch = jnp.concatenate([block.best.point, stranger[None]])
-        logits = as_logits(job.verifier(jnp.where(jnp.isfinite(batch), batch, 0)), threat.work_dtype)[:-1]
-        return jax.vmap(lambda row, logits: _verdict(job.setting, row, logits))(block, logits)
+        batch, key = jnp.where(jnp.isfinite(batch), batch, 0), job.setting.draw_key(2**31 - 1)
+        outputs = jax.tree.map(lambda leaf: leaf[:-1], sample(job.verifier, batch, key, draws, draws.repeats))
+        return jax.vmap(lambda row, outputs: _verdict(job.setting, row, outputs))(block, outputs)
 
     return _in_blocks(finish_block, (rows,), job.slots, count)
 
 
-def select(condition: jax.Array, chosen: Any, otherwise: Any) -> Any:
-    """`jnp.where` over a pytree, for a scalar condition."""
-    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), chosen, otherwise)
-
-
-def closest(probes: Probe) -> Probe:
-    """The closest success among probes with any number of leading axes; some failure if there is none."""
-    if probes.distance.size == 1:
-        return jax.tree.map(lambda leaf: leaf.reshape(leaf.shape[probes.distance.ndim :]), probes)
-    index = jnp.unravel_index(jnp.argmin(probes.distance), probes.distance.shape)
-    return jax.tree.map(lambda leaf: leaf[index], probes)
-
-
 def _step(job: Job, block: Row) -> Row:
+    model = job.setting.model
+
     def step(row: Row) -> tuple[Row, jax.Array]:
-        state, probes, due = job.method.step(Problem(job.setting, row.clean), row.state)
+        state, probes, due = job.method.step(Problem(job.setting, row.clean, row.passes), row.state)
         candidate = closest(probes)
         row = row._replace(
             state=state,
             best=select(row.running & (candidate.distance < row.best.distance), candidate, row.best),
-            passes=row.passes + row.running * job.method.lanes(job.setting.model.classes),
+            passes=row.passes + row.running * job.method.lanes(model.classes) * model.draws.count,
             finite=row.finite & (probes.finite.all() | ~row.running),
         )
         return row, due & row.running
@@ -164,13 +156,13 @@ def _step(job: Job, block: Row) -> Row:
     return block._replace(state=state, running=running)
 
 
-def _verdict(setting: Setting, row: Row, logits: jax.Array) -> Result:
-    clean, best = row.clean, row.best
-    margin = clean.goal.margin(logits)
-    success = row.valid & best.met & (margin > 0) & (margin >= clean.goal.confidence)
+def _verdict(setting: Setting, row: Row, outputs: Outputs) -> Result:
+    clean, best, draws, logits = row.clean, row.best, setting.model.draws, outputs.logits.mean(0)
+    success = row.valid & best.met & fooled(outputs, clean.goal, draws)
     scale = jnp.max(best.logits) - best.logits[clean.typical_class] + jnp.abs(best.margin)
     tolerance = 0.01 * scale + 10 * Problem(setting, clean).allowance(best.logits)
-    inconsistent = best.met | (jnp.abs(margin - best.margin) > tolerance)
+    differs = (jnp.abs(clean.goal.margin(logits) - best.margin) > tolerance) & (not setting.model.defended)
+    inconsistent = differs & ~best.met | best.met & (not draws.random)
     status = jnp.select(
         [success & (best.distance == 0), success, ~row.valid | inconsistent, ~row.finite],
         [Status.ALREADY.value, Status.FOUND.value, Status.INVALID.value, Status.NON_FINITE.value],
@@ -185,7 +177,7 @@ def _verdict(setting: Setting, row: Row, logits: jax.Array) -> Result:
         prediction=jnp.argmax(logits).astype(jnp.int32),
         margin=jnp.nan_to_num(clean.goal.margin(logits), nan=-jnp.inf, posinf=jnp.inf, neginf=-jnp.inf),
         label=clean.goal.label,
-        passes=row.passes + 1,
+        passes=row.passes + draws.count * draws.repeats,
         norm=setting.norm,
         targeted=setting.threat.targeted,
     )
@@ -204,4 +196,6 @@ def _in_blocks(function: Callable[..., Any], args: tuple[Any, ...], size: int, c
         shapes = apply.eval_shape(block)
         return jax.lax.cond(index * size < count, apply, lambda _: jax.tree.map(jnp.zeros_like, shapes), block)
 
-    return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), jax.lax.map(apply_if_real, (jnp.arange(total), blocks)))
+    return jax.tree.map(
+        lambda leaf: jax.lax.collapse(leaf, 0, 2), jax.lax.map(apply_if_real, (jnp.arange(total), blocks))
+    )

@@ -1,7 +1,7 @@
 """One input's problem, as an attack sees it: a box, a goal, and a way to try points."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from flax import struct
 from cw_jax import norms
 from cw_jax.goal import Goal
 from cw_jax.models.classifier import Classifier
+from cw_jax.models.judging import effective_logits
 from cw_jax.threat import Inputs, Threat
 
 REACH = 100  # An unbounded feature may move this many times the input's size, or the linearised distance.
@@ -23,6 +24,12 @@ class Setting(struct.PyTreeNode):
     key: jax.Array
     norm: str = struct.field(pytree_node=False)
 
+    def draw_key(self, tick: jax.Array | int) -> jax.Array:
+        """For a random model's draws: a stream apart from the attack's own noise."""
+        return (
+            jax.random.fold_in(jax.random.fold_in(self.key, 2**31 - 1), tick) if self.model.draws.random else self.key
+        )
+
 
 class Clean(NamedTuple):
     """One input, and what the first pass through the model tells of it."""
@@ -32,6 +39,7 @@ class Clean(NamedTuple):
     high: jax.Array
     goal: Goal
     logits: jax.Array
+    scale: jax.Array  # Of the margin, before any defence is counted.
     gradient: jax.Array  # Of the margin, with non-finite entries set to 0.
     finite_gradient: jax.Array
     sensitivity: jax.Array  # The change in margin per unit of relative rounding error.
@@ -56,27 +64,36 @@ class Probe(NamedTuple):
 class Problem(NamedTuple):
     setting: Setting
     clean: Clean
+    tick: jax.Array | int = 0  # Differs between passes, so that a random model gets fresh draws.
 
     @classmethod
     def pose(cls, setting: Setting, row: Inputs) -> "Problem":
         """Run the model on one clean input."""
         threat = setting.threat
         x = row.x.astype(threat.work_dtype)
-        logits, pull_back = jax.vjp(setting.model, x)
-        label = jnp.argmax(logits) if row.label is None else row.label
-        goal = Goal(label.astype(jnp.int32), row.confidence, threat.targeted)
+
+        def look(x: jax.Array) -> tuple[jax.Array, tuple[Goal, jax.Array]]:
+            # Whether a random model is already fooled is a verdict, and takes a verdict's draws.
+            outputs = setting.model.replace(thorough=True)(x, setting.draw_key(0))
+            mean = jax.lax.stop_gradient(outputs.logits.mean(0))
+            label = jnp.argmax(mean) if row.label is None else row.label
+            goal = Goal(label.astype(jnp.int32), row.confidence, threat.targeted)
+            scale = jnp.abs(goal.margin(mean)) + goal.confidence
+            return effective_logits(outputs, goal, setting.model.draws, scale), (goal, scale)
+
+        logits, pull_back, (goal, scale) = jax.vjp(look, x, has_aux=True)
         (gradient,) = pull_back(jax.grad(goal.margin)(logits))
         finite, gradient = jnp.isfinite(gradient).all(), _finite_part(gradient)
 
         free = True if row.mask is None else row.mask
-        low, high = jnp.where(free, threat.low, x), jnp.where(free, threat.high, x)
+        low, high = jnp.where(free, jnp.minimum(threat.low, x), x), jnp.where(free, jnp.maximum(threat.high, x), x)
         steepest = jnp.max(jnp.abs(gradient), where=jnp.isinf(jnp.where(gradient > 0, high, low)), initial=0)
         size = jnp.maximum(jnp.max(jnp.abs(x)), _finite_part(norms.ratio(goal.shortfall(logits), steepest, 1)))
         low, high = jnp.where(jnp.isinf(low), x - REACH * size, low), jnp.where(jnp.isinf(high), x + REACH * size, high)
 
         sensitivity = 2 * norms.distance("l2", gradient * x)
         typical_class = jnp.argsort(logits)[(len(logits) - 1) // 2]
-        return cls(setting, Clean(x, low, high, goal, logits, gradient, finite, sensitivity, typical_class))
+        return cls(setting, Clean(x, low, high, goal, logits, scale, gradient, finite, sensitivity, typical_class))
 
     @property
     def x(self) -> jax.Array:
@@ -128,13 +145,30 @@ class Problem(NamedTuple):
         if coarse.dtype != point.dtype:
             point = point.astype(coarse.dtype)
             point = jax.lax.optimization_barrier(point).astype(self.x.dtype)
-        logits, pull_back = jax.vjp(self.setting.model, point)
+        logits, pull_back = jax.vjp(self._logits, point)
         return self.judge(point, logits), lambda weights: pull_back(weights)[0]
+
+    def _logits(self, point: jax.Array) -> jax.Array:
+        outputs = self.setting.model(point, self.setting.draw_key(self.tick))
+        return effective_logits(outputs, self.clean.goal, self.setting.model.draws, self.clean.scale)
 
     def differentiate(self, point: jax.Array, score: Callable[[jax.Array, Goal], jax.Array]) -> tuple[Probe, jax.Array]:
         """Try a point, and take the gradient of `score(logits, goal)` there. Non-finite entries become 0."""
         probe, pull_back = self.linearize(point)
         return checked(probe, pull_back(jax.grad(score)(probe.logits, self.goal(probe.logits))))
+
+
+def select(condition: jax.Array, chosen: Any, otherwise: Any) -> Any:
+    """`jnp.where` over a pytree, for a scalar condition."""
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), chosen, otherwise)
+
+
+def closest(probes: Probe) -> Probe:
+    """The closest success among probes with any number of leading axes; some failure if there is none."""
+    if probes.distance.size == 1:
+        return jax.tree.map(lambda leaf: leaf.reshape(leaf.shape[probes.distance.ndim :]), probes)
+    index = jnp.unravel_index(jnp.argmin(probes.distance), probes.distance.shape)
+    return jax.tree.map(lambda leaf: leaf[index], probes)
 
 
 def checked(probe: Probe, gradient: jax.Array) -> tuple[Probe, jax.Array]:

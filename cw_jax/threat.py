@@ -41,7 +41,9 @@ class Threat(struct.PyTreeNode):
 
     def outside(self, x: Any) -> Any:
         """Values that break the bounds. Like the next two, this works on NumPy arrays without touching JAX."""
-        return ~((x >= self.low) & (x <= self.high) & (abs(x) < np.inf))
+        # A value on a bound may have been rounded outward where the bound was rounded inward.
+        slack = float(jnp.finfo(self.model_dtype).eps) * abs(x) * (self.dtype == self.model_dtype)
+        return ~((x + slack >= self.low) & (x - slack <= self.high) & (abs(x) < np.inf))
 
     def level(self, x: Any) -> Any:
         """Position on the lattice, counted from the low bound."""
@@ -76,10 +78,7 @@ def describe_threat(x: Any, bounds: Any, levels: Any, targeted: bool, channel_ax
         bounds = (0, 255) if dtype == np.uint8 else (0, 1)
     if not hasattr(bounds, "__len__") or len(bounds) != 2:
         raise ValueError(f"bounds must be a pair (low, high); got {bounds!r}.")
-    low, high = (
-        _representable(_broadcast("bounds", bound, x.shape[1:], "one input"), dtype, inward)
-        for bound, inward in zip(bounds, (1, -1), strict=True)
-    )
+    low, high = _representable(*(_broadcast("bounds", bound, x.shape[1:], "one input") for bound in bounds), dtype)
     intervals = None
     if levels is not None:
         intervals = as_array(require_count("levels", levels, least=2) - 1).astype(low.dtype)
@@ -105,24 +104,27 @@ def _broadcast(name: str, value: Any, shape: tuple[int, ...], against: str) -> A
     value = as_array(value)
     if value.dtype.kind in "OSU":
         raise TypeError(f"{name} must hold numbers; got {value!r}.")
-    if value.ndim > len(shape) or any(got not in (1, size) for got, size in zip(value.shape[::-1], shape[::-1], strict=False)):
+    if value.ndim > len(shape) or any(
+        got not in (1, size) for got, size in zip(value.shape[::-1], shape[::-1], strict=False)
+    ):
         raise ValueError(f"{name} has shape {value.shape}, which does not broadcast against {against}, {shape}.")
     return value.__array_namespace__().broadcast_to(value, shape)
 
 
-def _representable(bound: Any, dtype: np.dtype, inward: int) -> Any:
-    """The bound as a value of the input's dtype, so that casting a result cannot carry it outside."""
-    xp, work = bound.__array_namespace__(), _work_dtype(dtype)
-    bound = bound.astype(work)
+def _representable(low: Any, high: Any, dtype: np.dtype) -> tuple[Any, Any]:
+    """The bounds rounded inward to values of the input's dtype, so that no result can fall outside them."""
+    xp, work = jnp if isinstance(low, jax.Array) or isinstance(high, jax.Array) else np, _work_dtype(dtype)
     if jnp.issubdtype(dtype, jnp.integer):
-        # Beyond 2**24, float32 cannot hold every integer.
+        # Beyond this, float32 cannot hold every integer and the points between them.
         least, most = max(np.iinfo(dtype).min, -(2**23)), min(np.iinfo(dtype).max, 2**23)
-        return xp.clip(inward * xp.ceil(inward * bound), least, most) + 0
-    if dtype == work:
-        return bound
-    nearest = bound.astype(dtype)
-    moved_in = xp.nextafter(nearest, xp.asarray(inward * np.inf, dtype))
-    return xp.where(inward * nearest.astype(work) < inward * bound, moved_in, nearest).astype(work)
+        return xp.clip(xp.ceil(low.astype(work)), least, most), xp.clip(xp.floor(high.astype(work)), least, most)
+
+    def inward(bound: Any, sign: int) -> Any:
+        nearest = bound.astype(dtype)
+        beyond = (low < high) & (sign * nearest.astype(work) < sign * bound)
+        return xp.where(beyond, xp.nextafter(nearest, xp.asarray(sign * np.inf, dtype)), nearest).astype(work)
+
+    return inward(low, 1), inward(high, -1)
 
 
 def _class_indices(name: str, labels: Any, count: int, classes: int) -> Any:
@@ -150,7 +152,9 @@ def _channel_axis(axis: Any, shape: tuple[int, ...], norm: str) -> int | None:
         if shape[1] == shape[-1] == 1:
             return None
         if (shape[1] <= 4) == (shape[-1] <= 4):
-            raise ValueError(f"Cannot tell which axis of shape {shape} holds channels. Pass channel_axis=1, -1 or None.")
+            raise ValueError(
+                f"Cannot tell which axis of shape {shape} holds channels. Pass channel_axis=1, -1 or None."
+            )
         axis = 1 if shape[1] <= 4 else -1
     if not isinstance(axis, int | np.integer) or not 0 < abs(axis) < len(shape):
         raise ValueError(f'channel_axis must be "auto", None or an axis of {shape} other than the batch; got {axis!r}.')

@@ -1,25 +1,37 @@
 import itertools
 import os
 
+import jax
 import pytest
+
+import cw_jax as cw
 
 # Several test processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# The tests compile hundreds of programs and run each for milliseconds.
+jax.config.update("jax_disable_most_optimizations", True)
 pytest.register_assert_rewrite("tests.known")
+
+TESTS_RUN = itertools.count(1)
 
 
 @pytest.fixture(scope="session")
 def mnist():
-    import cw_jax as cw
-
     return cw.zoo.load("mnist")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def share_compiled_programs(tmp_path_factory, worker_id):
+    folder = tmp_path_factory.getbasetemp()
+    jax.config.update(
+        "jax_compilation_cache_dir", str((folder if worker_id == "master" else folder.parent) / "programs")
+    )
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
 @pytest.fixture(autouse=True)
-def release_compiled_programs(counter=itertools.count(1)):  # noqa: B008
+def release_compiled_programs():
     """Each program holds hundreds of memory mappings, and Linux allows a process only 65,530."""
     yield
-    if next(counter) % 40 == 0:
-        import jax
-
+    if next(TESTS_RUN) % 60 == 0:
         jax.clear_caches()

@@ -54,7 +54,9 @@ def exact_distances(norm, model, x):
         logits = row @ weights + bias
         top = logits.argmax()
         rivals = [k for k in range(len(bias)) if k != top]
-        distances.append(min(_reach(norm, weights[:, k] - weights[:, top], logits[top] - logits[k], row) for k in rivals))
+        distances.append(
+            min(_reach(norm, weights[:, k] - weights[:, top], logits[top] - logits[k], row) for k in rivals)
+        )
     return np.array(distances)
 
 

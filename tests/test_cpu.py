@@ -19,7 +19,9 @@ def assert_same_when_tuned(function, *shapes, hot=True):
 
     with jax.default_device(jax.devices("cpu")[0]):
         tuned = jax.jit(lambda *args: cpu.tuned(lambda: outputs(*args), hot=hot))(*args)
-        for got, expected in zip(tuned, jax.jit(outputs)(*args), strict=True):
+        with jax.enable_x64(True):
+            exact = jax.device_get(jax.jit(outputs)(*map(np.float64, args)))
+        for got, expected in zip(tuned, exact, strict=True):
             np.testing.assert_allclose(got, expected, atol=2e-5 * np.abs(expected).max())
 
 
@@ -40,24 +42,36 @@ def test_random_convolutions(seed):
         shapes = (2, inputs * groups, *space), (outputs * groups, inputs, *kernel)
 
     def convolve(x, w):
-        return lax.conv_general_dilated(x, w, strides.tolist(), padding, None, rhs_dilation.tolist(), layout, int(groups))
+        return lax.conv_general_dilated(
+            x, w, strides.tolist(), padding, None, rhs_dilation.tolist(), layout, int(groups)
+        )
 
     assert_same_when_tuned(convolve, *shapes, hot=seed % 9 > 0)
 
 
 def same_convolution(x, w):
     space = "HW"[: x.ndim - 2]
-    return lax.conv_general_dilated(x, w, [1] * len(space), "SAME", None, None, (f"N{space}C", f"{space}IO", f"N{space}C"))
+    return lax.conv_general_dilated(
+        x, w, [1] * len(space), "SAME", None, None, (f"N{space}C", f"{space}IO", f"N{space}C")
+    )
 
 
-@pytest.mark.parametrize("shapes", [((3, 13, 10, 32), (3, 3, 32, 40)), ((2, 12, 12, 32), (3, 1, 32, 32)), ((4, 99, 32), (3, 32, 32))])
+@pytest.mark.parametrize(
+    "shapes", [((3, 13, 10, 32), (3, 3, 32, 40)), ((2, 12, 12, 32), (3, 1, 32, 32)), ((4, 99, 32), (3, 32, 32))]
+)
 def test_shapes_that_take_winograd(shapes):
     assert_same_when_tuned(same_convolution, *shapes)
 
 
 @pytest.mark.parametrize(
     ("window", "strides", "padding"),
-    [((2, 2), (2, 2), "VALID"), ((2, 3), (2, 3), "SAME"), ((3, 3), (2, 2), "SAME"), ((2, 2), (3, 1), "VALID"), ((5, 5), (1, 1), "SAME")],
+    [
+        ((2, 2), (2, 2), "VALID"),
+        ((2, 3), (2, 3), "SAME"),
+        ((3, 3), (2, 2), "SAME"),
+        ((2, 2), (3, 1), "VALID"),
+        ((5, 5), (1, 1), "SAME"),
+    ],
 )
 def test_max_pooling_with_ties(window, strides, padding):
     def pool(x):
@@ -80,5 +94,5 @@ def test_convolutions_are_reached_inside_jit_custom_rules_scan_and_remat():
     shapes = (2, 6, 6, 3), (2, 3, 3, 3, 3)
     assert_same_when_tuned(net, *shapes)
     gradient = jax.jit(lambda x, w: cpu.tuned(lambda: jax.grad(lambda x: net(x, w).sum())(x)))
-    lowered = gradient.trace(*map(np.ones, shapes)).lower(lowering_platforms=["cpu"]).as_text()
+    lowered = gradient.trace(*map(np.ones, shapes)).lower(lowering_platforms=("cpu",)).as_text()
     assert "stablehlo.convolution" not in lowered

@@ -29,7 +29,9 @@ def test_minimal_finds_the_nearest_of_ten_classes(name):
     attack = MINIMAL[name]
     for seed in range(3):
         model, x = random_linear(seed, features=200, classes=10)
-        assert_close_above(attack(model, x).distance, exact_distances(attack.norm, model, x), 1e-6 if "l0" in name else 0.01)
+        assert_close_above(
+            attack(model, x).distance, exact_distances(attack.norm, model, x), 1e-6 if "l0" in name else 0.01
+        )
 
 
 @pytest.mark.parametrize("attack", [PAPER["l0"], MINIMAL["minimal-l0"]])

@@ -53,7 +53,9 @@ def test_objective_is_stable_on_huge_logits(name):
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_every_combination_nears_the_minimum(objective, constraint, search):
     attack = cw.attacks.l2(
-        objective=getattr(cw.objectives, objective), constraint=getattr(cw.constraints, constraint), search=SEARCHES[search]
+        objective=getattr(cw.objectives, objective),
+        constraint=getattr(cw.constraints, constraint),
+        search=SEARCHES[search],
     )
     result = attack(two_classes(), X, targets=1)
     assert_real(result, two_classes(), X)

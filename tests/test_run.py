@@ -68,7 +68,9 @@ def through_numpy(x):
 @pytest.mark.parametrize(
     "build",
     [
-        lambda: jax.tree_util.Partial(Dense([2]).apply, {"params": {"Dense_0": dict(kernel=T.args[0], bias=T.args[1])}}),
+        lambda: jax.tree_util.Partial(
+            Dense([2]).apply, {"params": {"Dense_0": dict(kernel=T.args[0], bias=T.args[1])}}
+        ),
         equinox_model,
         lambda: lambda x: jax.nn.log_softmax(T(x)),
         lambda: lambda x: T(x)[:, 1],
@@ -137,7 +139,7 @@ def test_the_direct_call_flags_a_model_that_mixes_rows():
 
 @pytest.mark.parametrize("layer", [lambda rngs: nnx.Dropout(0.5, rngs=rngs), lambda rngs: nnx.BatchNorm(4, rngs=rngs)])
 def test_training_mode_is_refused_and_the_model_left_alone(layer):
-    model = nnx.Sequential(layer(nnx.Rngs(0)), T)
+    model = nnx.Sequential(layer(nnx.Rngs(0)), lambda x: T(x))
     before = jax.tree.leaves(nnx.state(model))
     with pytest.raises(ValueError, match="evaluation mode"):
         run(ATTACK, model, X)
@@ -155,7 +157,7 @@ def test_ctrl_c_ends_a_long_run():
     script = """
 import signal, threading, numpy, cw_jax as cw
 signal.signal(signal.SIGINT, signal.default_int_handler)
-attack = lambda steps: cw.run(cw.attacks.l2(steps=steps, early_stop=None), lambda x: x, numpy.eye(4, dtype="f"))
+attack = lambda steps: cw.run(cw.attacks.l2(steps=steps, early_stop=None), lambda x: 2 * x, numpy.eye(4, dtype="f"))
 attack(1)
 threading.Timer(2, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT)).start()
 attack(2**30)

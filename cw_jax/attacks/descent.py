@@ -13,12 +13,13 @@ from flax import struct
 
 from cw_jax import norms
 from cw_jax.attacks.parts import Parts
-from cw_jax.engine import Method, closest, select
+from cw_jax.engine import Method
 from cw_jax.goal import Goal
-from cw_jax.problem import Probe, Problem
+from cw_jax.problem import Probe, Problem, closest, select
 
 CHECKS_PER_ROUND = 10
 STALL = 1e-4
+BLIND_STARTS = 64  # Random starts in search of a gradient, where the input has none. They do not count as rounds.
 
 
 class Anchor(NamedTuple):
@@ -87,6 +88,8 @@ class Chain(NamedTuple):
     step: jax.Array
     rounds: jax.Array  # Those that count against the search.
     starts: jax.Array
+    has_gradient: jax.Array  # At the input itself.
+    blind: jax.Array  # This round began where there is none either.
     due: jax.Array
     over: jax.Array
 
@@ -109,7 +112,21 @@ class Descent(Method):
         c, search = self.parts.search_init(self.plan.guess(shortfall, gradient))
         anchor = Anchor(problem.x, jnp.full_like(shortfall, jnp.inf), gradient, jnp.ones_like(gradient))
         zero, no = jnp.int32(0), jnp.bool_(False)
-        chain = Chain(None, c, search, self.plan.init(problem), anchor, shortfall, zero, zero, zero, no, no)  # type: ignore[arg-type]
+        chain = Chain(
+            None,
+            c,
+            search,
+            self.plan.init(problem),
+            anchor,
+            shortfall,
+            zero,
+            zero,
+            zero,
+            _usable_gradient(problem).any(),
+            no,
+            no,
+            no,
+        )  # type: ignore[arg-type]
         return jax.vmap(lambda restart: self._begin(problem, chain, restart, anchor.distance, anchor.point))(
             jnp.arange(self.restarts)
         )
@@ -121,7 +138,7 @@ class Descent(Method):
     def regroup(self, problem: Problem, state: Chain, best: Probe) -> tuple[Chain, jax.Array]:
         def next_round(chain: Chain, restart: jax.Array) -> Chain:
             won = chain.lanes.won.any()
-            free_round = won & self.plan.stops_at_win
+            free_round = (won & self.plan.stops_at_win) | chain.blind
             c, search = select(
                 free_round, (chain.c, chain.search), self.parts.search_update(chain.search, chain.c, chain.lanes.won)
             )
@@ -148,8 +165,11 @@ class Descent(Method):
         start = jnp.where(warm, self.plan.warm(chain.stage, chain.anchor.point - x), 0)
         radius = norms.distance("l2", jnp.where(distance < jnp.inf, best - x, estimate))
         # A descent from a point with no gradient would never leave it.
-        scattered = ~warm & ((restart > 0) | ~_usable_gradient(problem).any())
+        searching = ~solved & ~chain.has_gradient
+        scattered = ~warm & ((restart > 0) | searching)
         ball = _unit_ball(problem.noise_key(restart, chain.starts), x)
+        # Such starts spread ever wider, and share an offset so as to reach points where most values rise together.
+        ball = jnp.where(searching, (ball + ball.ravel()[-1]) * (1 + chain.starts / 4).astype(x.dtype), ball)
         start = self.plan.restrict(chain.stage, jnp.where(scattered, radius * ball, start))
 
         variable = self.parts.constraint.to_variable(problem.clip(x + start), *_frame(problem))
@@ -169,7 +189,10 @@ class Descent(Method):
             anchor = anchor._replace(gradient=chain.anchor.gradient, slope=chain.anchor.slope)
         due = (chain.step + 1 >= self.steps) | lanes.stalled.all() | (lanes.won.any() & self.plan.stops_at_win)
         anchor = select(improved, anchor, chain.anchor)
-        return chain._replace(lanes=lanes, anchor=anchor, step=chain.step + 1, due=due & ~chain.over), probes
+        blind = (chain.step == 0) & (chain.starts < BLIND_STARTS) & jnp.isinf(anchor.distance) & ~gradients.any()
+        blind &= ~chain.has_gradient
+        due = (due | blind) & ~chain.over
+        return chain._replace(lanes=lanes, anchor=anchor, step=chain.step + 1, blind=blind, due=due), probes
 
     def _step_lane(
         self, problem: Problem, chain: Chain, lane: Lane, c: jax.Array
@@ -191,7 +214,9 @@ class Descent(Method):
 
         probe, gradient = problem.differentiate(x + delta, score)
         penalty, penalty_gradient = jax.value_and_grad(lambda delta: plan.penalty(chain.stage, delta))(delta)
-        inside = jnp.abs(problem.clip(x + delta) - (x + delta)) <= 1e-6 * (jnp.abs(x) + jnp.abs(delta) + jnp.abs(origin))
+        inside = jnp.abs(problem.clip(x + delta) - (x + delta)) <= 1e-6 * (
+            jnp.abs(x) + jnp.abs(delta) + jnp.abs(origin)
+        )
         (descent,) = pull_back(penalty_gradient + c * jnp.where(inside, gradient, 0))
         updates, optimizer = parts.optimizer_update(descent, lane.optimizer, lane.variable)
         if self.scaled_steps:
@@ -202,12 +227,14 @@ class Descent(Method):
         check = chain.step % jnp.maximum(self.steps // CHECKS_PER_ROUND, 1) == 0
         gain = lane.checked_loss - loss
         stalled = check & ((jnp.abs(gain) if self.early_stop == "converged" else gain) <= STALL * jnp.abs(loss))
+        # A warm start is itself a success, and says nothing of c until the descent has had time to leave it.
+        settled = (chain.step > self.steps // 4) | (not self.warm_start)
         lane = Lane(
             variable.astype(lane.variable.dtype),
             optimizer,
             jnp.where(check, loss, lane.checked_loss).astype(x.dtype),
             lane.stalled | (stalled & (self.early_stop is not None)),
-            lane.won | plan.wins(chain.stage, probe),
+            (lane.won & settled) | plan.wins(chain.stage, probe),
         )
         probe = probe._replace(finite=probe.finite & jnp.isfinite(variable).all())
         slope = jax.jvp(lambda v: to_input(v, low, high), (lane.variable,), (jnp.ones_like(lane.variable),))[1]

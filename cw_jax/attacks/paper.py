@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import jax
 import optax
 from flax import struct
 
 from cw_jax.arguments import require_choice, require_count
-from cw_jax.attack import Attack
+from cw_jax.attack import Attack, Task
 from cw_jax.attacks.descent import Descent, Plan
 from cw_jax.attacks.parts import Parts
 from cw_jax.constraints import Constraint
@@ -42,9 +41,9 @@ class PaperAttack(Attack):
             _require_part("optimizer", self.optimizer, "optax.adam(1e-2)", "init", "update")
         return self
 
-    def method(self, example: jax.ShapeDtypeStruct, classes: int, targeted: bool) -> Descent:
+    def method(self, task: Task) -> Descent:
         optimizer = self.optimizer or self.plan.optimizer(self.steps)
-        parts = Parts.of(self.objective, self.constraint, optimizer, self.search, example, classes, targeted)
+        parts = Parts.of(self.objective, self.constraint, optimizer, self.search, task)
         return Descent(
             parts,
             self.plan,

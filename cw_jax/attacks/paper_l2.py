@@ -34,7 +34,9 @@ def l2(
         early_stop: At each tenth of a round, end it if the loss has "converged" (moved by under 0.01%), if it has
             "stalled" (not fallen by 0.01%, the authors' rule), or never (None).
     """
-    return PaperAttack(Plan(), search, steps, objective, constraint, optimizer, restarts, warm_start, early_stop).checked()
+    return PaperAttack(
+        Plan(), search, steps, objective, constraint, optimizer, restarts, warm_start, early_stop
+    ).checked()
 
 
 def l2_authors(steps: int = 1000) -> Attack:

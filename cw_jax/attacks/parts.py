@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 
+from cw_jax.attack import Task
 from cw_jax.constraints import Constraint
 from cw_jax.goal import Goal
 from cw_jax.objectives import Objective
@@ -27,10 +28,9 @@ class Parts(struct.PyTreeNode):
         constraint: Constraint,
         optimizer: optax.GradientTransformation,
         search: Search,
-        example: jax.ShapeDtypeStruct,
-        classes: int,
-        targeted: bool,
+        task: Task,
     ) -> "Parts":
+        example, classes, targeted, _ = task
         scalar = jax.ShapeDtypeStruct((), example.dtype)
         goal = Goal(jax.ShapeDtypeStruct((), jnp.int32), scalar, targeted)  # type: ignore[arg-type]
         score = trace(objective, jax.ShapeDtypeStruct((classes,), example.dtype), goal)
@@ -39,7 +39,9 @@ class Parts(struct.PyTreeNode):
 
         to_variable = trace(constraint.to_variable, example, example, example)
         variable = to_variable.output
-        to_input, project = (trace(part, variable, example, example) for part in (constraint.to_input, constraint.project))
+        to_input, project = (
+            trace(part, variable, example, example) for part in (constraint.to_input, constraint.project)
+        )
         if to_input.output.shape != example.shape:
             raise ValueError(f"A constraint's to_input must return shape {example.shape}; got {to_input.output.shape}.")
 

@@ -8,7 +8,7 @@ from cw_jax.attack import Attack
 from cw_jax.engine import Method
 from cw_jax.goal import Goal
 
-LOG_FLOOR = 1e-7  # Keras, which the paper used, clips probabilities this far from 0 and 1.
+LOG_FLOOR = 1e-30  # Keeps the logarithm of a saturated softmax finite; its gradient is then zero.
 
 
 class Baseline(Attack, Method):
@@ -18,15 +18,15 @@ class Baseline(Attack, Method):
         return jax.nn.softmax(logits) if self.probabilities else logits
 
     def loss(self, logits: jax.Array, goal: Goal) -> jax.Array:
-        """The cross-entropy of the target, or minus that of the class to leave."""
-        logits = goal.handicapped(logits)
-        if self.probabilities:
-            log_probability = jnp.log(jnp.clip(jax.nn.softmax(logits)[goal.label], LOG_FLOOR, 1 - LOG_FLOOR))
-        else:
-            log_probability = jax.nn.log_sigmoid(log_odds(logits, goal))
-        return -log_probability if goal.targeted else log_probability
+        """The cross-entropy of the target, or of all classes but the one to leave."""
+        if not self.probabilities:
+            return -jax.nn.log_sigmoid(log_odds(logits, goal))
+        own = jax.nn.softmax(goal.handicapped(logits))[goal.label]
+        return -jnp.log(jnp.maximum(own if goal.targeted else 1 - own, LOG_FLOOR))
 
 
 def log_odds(logits: jax.Array, goal: Goal) -> jax.Array:
-    """Of the goal's class. Its gradient points the same way as the cross-entropy's, and never underflows."""
-    return logits[goal.label] - jax.nn.logsumexp(logits, where=jnp.arange(len(logits)) != goal.label)
+    """Of meeting the goal. Its gradient is parallel to the cross-entropy's, and never underflows."""
+    logits = goal.handicapped(logits)
+    own = logits[goal.label] - jax.nn.logsumexp(logits, where=jnp.arange(len(logits)) != goal.label)
+    return own if goal.targeted else -own

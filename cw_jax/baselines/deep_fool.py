@@ -8,7 +8,7 @@ from flax import struct
 
 from cw_jax import norms
 from cw_jax.arguments import require_count, require_range
-from cw_jax.attack import Attack
+from cw_jax.attack import Attack, Task
 from cw_jax.baselines.baseline import Baseline
 from cw_jax.problem import Probe, Problem, checked
 
@@ -28,8 +28,8 @@ class DeepFool(Baseline):
     def norm(self) -> str:
         return "l2"
 
-    def method(self, example: jax.ShapeDtypeStruct, classes: int, targeted: bool) -> "DeepFool":
-        return self.replace(candidates=2 if targeted else min(self.candidates, classes))
+    def method(self, task: Task) -> "DeepFool":
+        return self.replace(candidates=2 if task.targeted else min(self.candidates, task.classes))
 
     def lanes(self, classes: int) -> int:
         return self.candidates - 1
@@ -53,7 +53,9 @@ class DeepFool(Baseline):
         reach = norms.ratio(jnp.abs(gaps), lengths, jnp.inf)
         nearest = jnp.argmin(reach)
         stuck = ~jnp.isfinite(reach[nearest])
-        total = state.total - jnp.where(stuck, 0, reach[nearest] * (gradients[nearest] / lengths[nearest]))
+        # Clipping to the box shortens each step, so without a little extra the boundary is never crossed.
+        length = reach[nearest] + 1e-4 * norms.distance("l2", state.total)
+        total = state.total - jnp.where(stuck, 0, length * (gradients[nearest] / lengths[nearest]))
         return Path(total, state.rivals, state.step + 1), probe, probe.met | stuck | (state.step >= self.steps)
 
 

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 from cw_jax.arguments import require_count, require_range
 from cw_jax.attack import Attack
 from cw_jax.baselines.baseline import Baseline, log_odds
-from cw_jax.engine import select
 from cw_jax.goal import Goal
-from cw_jax.problem import Probe, Problem
+from cw_jax.problem import Probe, Problem, select
 
 
 class GradientSign(Baseline):
@@ -20,8 +19,7 @@ class GradientSign(Baseline):
 
     def downhill(self, problem: Problem, point: jax.Array) -> tuple[Probe, jax.Array]:
         def score(logits: jax.Array, goal: Goal) -> jax.Array:
-            odds = log_odds(goal.handicapped(logits), goal)
-            return self.loss(logits, goal) if self.probabilities else -odds if goal.targeted else odds
+            return self.loss(logits, goal) if self.probabilities else -log_odds(logits, goal)
 
         probe, gradient = problem.differentiate(point, score)
         return probe, -jnp.sign(gradient)
@@ -110,4 +108,6 @@ def fgs(*, grid: int = 64, tolerance: float = 0.01, probabilities: bool = False)
 
 def igs(*, step_size: float = 1 / 256, tolerance: float = 0.01, probabilities: bool = False) -> Attack:
     """Sign steps of `step_size` box widths within a radius ε, which is bisected to a relative `tolerance`."""
-    return Iterative(probabilities, require_range("step_size", step_size, 0), require_range("tolerance", tolerance, 0, 1))
+    return Iterative(
+        probabilities, require_range("step_size", step_size, 0), require_range("tolerance", tolerance, 0, 1)
+    )

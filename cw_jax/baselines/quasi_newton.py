@@ -15,8 +15,7 @@ from cw_jax import norms
 from cw_jax.arguments import require_count
 from cw_jax.attack import Attack
 from cw_jax.baselines.baseline import Baseline
-from cw_jax.engine import select
-from cw_jax.problem import Probe, Problem
+from cw_jax.problem import Probe, Problem, select
 from cw_jax.search import Search, bisection
 
 SMALLEST_STEP = 1e-3
@@ -66,7 +65,9 @@ class Lbfgs(Baseline):
         # Without history, or where the loss curves the wrong way, use the curvature of the distance term.
         trusted = (last.step > 0) & (jnp.vdot(scaled, gradient) > 0)
         direction = -jnp.where(trusted, scaled, gradient / 2)
-        accepted = last._replace(point=probe.point, loss=loss, direction=direction, length=jnp.ones_like(loss), history=history)
+        accepted = last._replace(
+            point=probe.point, loss=loss, direction=direction, length=jnp.ones_like(loss), history=history
+        )
         descent = select(loss < last.loss, accepted, last._replace(length=last.length / 2))
         descent = descent._replace(step=last.step + 1, won=last.won | probe.met)
         return state._replace(descent=descent), probe, (descent.step >= self.steps) | (descent.length < SMALLEST_STEP)

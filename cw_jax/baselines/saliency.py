@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from cw_jax.arguments import require_choice, require_range
-from cw_jax.attack import Attack
+from cw_jax.attack import Attack, Task
 from cw_jax.baselines.baseline import Baseline
 from cw_jax.problem import Probe, Problem, checked
 
@@ -28,11 +28,11 @@ class Jsma(Baseline):
     def norm(self) -> str:
         return "l0"
 
-    def method(self, example: jax.ShapeDtypeStruct, classes: int, targeted: bool) -> "Jsma":
-        if not self.probabilities and example.size > MOST_PAIRED_VALUES:
+    def method(self, task: Task) -> "Jsma":
+        if not self.probabilities and task.example.size > MOST_PAIRED_VALUES:
             raise ValueError(
                 f"JSMA-Z compares all pairs of values, and takes inputs of up to {MOST_PAIRED_VALUES:,} values; got "
-                f'{example.size:,}. Use jsma(probabilities=True), which needs no pairs, or cw.attacks.minimal("l0").'
+                f'{task.example.size:,}. Use jsma(probabilities=True), which needs no pairs, or cw.attacks.minimal("l0").'
             )
         return self
 
@@ -66,7 +66,9 @@ class Jsma(Baseline):
 def _best_pair(alpha: jax.Array, beta: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The p ≠ q that maximise −(αp + αq)(βp + βq) with the first sum positive and the second negative."""
     # Only signs and ranks matter, and the product of two tiny gradients would underflow.
-    alpha, beta = alpha / jnp.max(jnp.abs(alpha), where=alpha > -jnp.inf, initial=1e-30), beta / jnp.max(jnp.abs(beta))
+    alpha /= jnp.max(jnp.abs(alpha), where=alpha > -jnp.inf, initial=1e-30)
+    # A constant rival, as with a lone logit, has β = 0. It should not veto every pair.
+    beta = beta / jnp.max(jnp.abs(beta), initial=1e-30) - 1e-9
     indices = jnp.arange(alpha.size)
 
     def saliency(p: jax.Array) -> jax.Array:

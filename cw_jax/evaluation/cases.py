@@ -57,7 +57,11 @@ def target_cases(
         raise ValueError("target_cases needs at least one input.")
     labels = inputs.label
     if labels is None:
-        predict = jax.jit(lambda net, x: jax.lax.map(lambda row: net(row).argmax(), x, batch_size=job.slots))
+        predict = jax.jit(
+            lambda net, x: jax.lax.map(
+                lambda row: net(row, job.setting.key).logits.mean(0).argmax(), x, batch_size=job.slots
+            )
+        )
         labels = np.asarray(predict(job.setting.model, inputs.x.astype(job.setting.threat.work_dtype)))
 
     random = np.random.default_rng(np.asarray(jax.random.key_data(job.setting.key)))

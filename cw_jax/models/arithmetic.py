@@ -33,7 +33,7 @@ class Arithmetic:
         )
 
 
-def arithmetic_of(model: Traced) -> Arithmetic:
+def arithmetic_of(model: Traced, logit_dtype: np.dtype) -> Arithmetic:
     error, default_products = FLOAT32_ERROR, False
     for equation in jaxprs.equations(model.program.jaxpr):
         name = equation.primitive.name
@@ -43,4 +43,4 @@ def arithmetic_of(model: Traced) -> Arithmetic:
             error = max(error, 2.0 ** -(equation.params["mantissa_bits"] + 1))
         if name in PRODUCTS:
             default_products |= equation.params["precision"] != (jax.lax.Precision.HIGHEST,) * 2
-    return Arithmetic(error, default_products, float(jnp.finfo(model.output.dtype).eps))
+    return Arithmetic(error, default_products, float(jnp.finfo(logit_dtype).eps))

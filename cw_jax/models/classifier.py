@@ -11,6 +11,8 @@ from flax import struct
 
 from cw_jax import jaxprs
 from cw_jax.models.arithmetic import Arithmetic, arithmetic_of
+from cw_jax.models.defences import Defended, Draws
+from cw_jax.models.judging import Outputs
 from cw_jax.tracing import Traced, trace
 
 Model = Callable[[jax.Array], Any]
@@ -27,40 +29,60 @@ class Classifier(struct.PyTreeNode):
     """The model on one input. Attacks vmap it, so nothing can flow between rows."""
 
     single: Traced
+    draws: Draws = struct.field(pytree_node=False)
     arithmetic: Arithmetic = struct.field(pytree_node=False)
+    thorough: bool = struct.field(pytree_node=False, default=False)  # Take a verdict's worth of draws at each pass.
 
     @classmethod
     def of(cls, model: Model, example: jax.ShapeDtypeStruct) -> "Classifier":
         single = trace_batch(model, 1, example)
         _refuse_probabilities(single)
-        return cls(single, arithmetic_of(single))
+        return cls(single, Draws.of(_defended(model)), arithmetic_of(single, single.output.logits.dtype))
 
     @property
     def classes(self) -> int:
-        return max(2, self.single.output.shape[1])
+        return max(2, self.single.output.logits.shape[1])
+
+    @property
+    def defended(self) -> bool:
+        return self.draws.random or self.single.output.acceptance is not None
+
+    @property
+    def calls_back(self) -> bool:
+        return any("callback" in equation.primitive.name for equation in jaxprs.equations(self.single.program.jaxpr))
 
     @property
     def activations(self) -> list[int]:
-        """The number of values in each intermediate array for one input, leaving out reshaped weights."""
+        """The number of values in each intermediate array for one pass, leaving out reshaped weights."""
         jaxpr = self.single.program.jaxpr
-        sizes, dependent = [math.prod(jaxpr.invars[-1].aval.shape)], {id(jaxpr.invars[-1])}
+        x = jaxpr.invars[len(self.single.numbers)]
+        sizes, dependent = [math.prod(x.aval.shape)], {id(x)}
         for equation in jaxpr.eqns:
             if any(id(atom) in dependent for atom in equation.invars):
                 dependent.update(map(id, equation.outvars))
                 parts = [equation, *(part for inner in jaxprs.nested(equation) for part in jaxprs.equations(inner))]
                 sizes += [math.prod(getattr(out.aval, "shape", ())) for part in parts for out in part.outvars]
-        return sizes
+        return [size * self.draws.count for size in sizes]
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return as_logits(self.single(x[None]), x.dtype)[0]
+    def __call__(self, x: jax.Array, key: jax.Array) -> Outputs:
+        outputs = sample(self.single, x[None], key, self.draws, self.draws.repeats if self.thorough else 1)
+        return jax.tree.map(lambda leaf: leaf[0], outputs)
 
 
 def trace_batch(model: Model, count: int, example: jax.ShapeDtypeStruct) -> Traced:
-    """The model on `count` inputs, returning one row of outputs for each."""
-    if not callable(model):
+    """The model on `count` inputs and a key, returning one row of `Outputs` for each."""
+    defended = _defended(model)
+    if not callable(defended.logits):
         raise TypeError(f"The model must be callable, from a batch to its logits; got {type(model).__name__}.")
+
+    def apply(x: jax.Array, key: jax.Array) -> Outputs:
+        logits = defended(x, jax.random.wrap_key_data(key) if defended.random else None)
+        rows = _rows(logits, count)
+        return Outputs(rows, None if defended.accept is None else _acceptance(defended.accept(x, logits), count))
+
+    batch = jax.ShapeDtypeStruct((count, *example.shape), example.dtype)
     try:
-        return trace(lambda x: _rows(model(x), count), jax.ShapeDtypeStruct((count, *example.shape), example.dtype))
+        return trace(apply, batch, jax.eval_shape(lambda: jax.random.key_data(jax.random.key(0))))
     except STATEFUL as error:
         raise ValueError(
             "The model changes its state or draws random numbers when called, as live dropout and batch norm do. "
@@ -69,9 +91,32 @@ def trace_batch(model: Model, count: int, example: jax.ShapeDtypeStruct) -> Trac
         ) from error
 
 
-def as_logits(outputs: jax.Array, dtype: Any) -> jax.Array:
-    """A lone logit z stands for the two classes [0, z]."""
-    return jnp.pad(outputs.astype(dtype), [(0, 0)] * (outputs.ndim - 1) + [(int(outputs.shape[-1] == 1), 0)])
+def sample(model: Traced, batch: jax.Array, key: jax.Array, draws: Draws, repeats: int) -> Outputs:
+    """Outputs with leading axes (rows, draws). A lone logit z becomes the two classes [0, z]."""
+    shape = model.program.jaxpr.invars[-1].aval.shape
+    if draws.random:
+        keys = jax.random.bits(key, (repeats, draws.count, *shape), jnp.uint32)
+        group = jax.vmap(lambda key: model(batch, key))
+        # Recomputing each group for the gradient keeps memory at that of one.
+        grouped = jax.lax.map(jax.checkpoint(group), keys) if repeats > 1 else jax.vmap(group)(keys)
+        logits, acceptance = jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2).swapaxes(0, 1), grouped)
+    else:
+        logits, acceptance = jax.tree.map(lambda leaf: leaf[:, None], model(batch, jnp.zeros(shape, jnp.uint32)))
+    logits = jnp.pad(logits.astype(batch.dtype), [(0, 0), (0, 0), (int(logits.shape[-1] == 1), 0)])
+    return Outputs(
+        logits, acceptance if acceptance is None or acceptance.dtype == bool else acceptance.astype(batch.dtype)
+    )
+
+
+def _defended(model: Model) -> Defended:
+    return model if isinstance(model, Defended) else Defended(model)
+
+
+def _acceptance(answer: Any, count: int) -> jax.Array:
+    answer = jnp.asarray(answer)
+    if answer.size != count:
+        raise ValueError(f"accept must return one answer for each of {count} input(s); got shape {answer.shape}.")
+    return answer.reshape(count) if jnp.issubdtype(answer.dtype, jnp.floating) else answer.reshape(count) > 0
 
 
 def _rows(output: Any, count: int) -> jax.Array:
@@ -85,7 +130,9 @@ def _rows(output: Any, count: int) -> jax.Array:
         raise TypeError(f"The model must return logits, which are floats; it returned {output.dtype}.")
     # A model that ends in squeeze() loses its batch axis when given one input.
     if not ((output.ndim in (1, 2) and len(output) == count) or (count == 1 and output.ndim < 2)):
-        raise ValueError(f"For {count} input(s) the model must return logits of shape ({count}, classes); got {output.shape}.")
+        raise ValueError(
+            f"For {count} input(s) the model must return logits of shape ({count}, classes); got {output.shape}."
+        )
     return output.reshape(count, -1)
 
 
@@ -93,7 +140,7 @@ def _refuse_probabilities(single: Traced) -> None:
     jaxpr, last = _origin(single.program.jaxpr, single.program.jaxpr.outvars[0])
     name = last and last.primitive.name
     numerator = name == "div" and _origin(jaxpr, last.invars[0])[1]
-    if (numerator and numerator.primitive.name == "exp") or (name == "logistic" and single.output.shape[1] == 1):
+    if (numerator and numerator.primitive.name == "exp") or (name == "logistic" and single.output.logits.shape[1] == 1):
         raise ValueError(
             f"The model ends in a {'sigmoid' if name == 'logistic' else 'softmax'}, whose gradients vanish and would "
             "make it look robust. Return the logits instead."

@@ -24,7 +24,7 @@ def check_inputs(job: Job, inputs: Inputs) -> None:
         _check_values(threat, inputs.x[first : first + rows].astype(threat.work_dtype), first)
 
 
-def check_model(rows: Row, unattacked: Result, count: int) -> None:
+def check_model(job: Job, rows: Row, unattacked: Result, count: int) -> None:
     """`unattacked` is the verdict on the clean inputs, which compares the model on a batch and on each row alone."""
     if np.any(np.asarray(unattacked.status)[:count] == Status.INVALID):
         raise ValueError(
@@ -32,12 +32,21 @@ def check_model(rows: Row, unattacked: Result, count: int) -> None:
             "batch (batch norm in training mode, or subtracting a batch mean): use fixed statistics. Or it is random "
             "(live dropout): switch that off, or wrap it in cw.models.eot if the randomness is a defence."
         )
-    logits = np.unique(np.asarray(rows.clean.logits)[:count], axis=0)
-    if len(logits) > 1 and logits.min() >= 0 and np.allclose(logits.sum(1), 1, atol=1e-5):
+    # Logits can sum to 1 by chance, so look at some other point before refusing them.
+    if _like_probabilities(np.asarray(rows.clean.logits)[:count]) and _like_probabilities(_elsewhere(job, rows)):
         raise ValueError(
             "The model's outputs are non-negative and sum to 1, like a softmax, whose gradients vanish and would "
             "make it look robust. Return the logits instead."
         )
+
+
+def _like_probabilities(outputs: np.ndarray) -> bool:
+    return bool(outputs.min() >= 0 and np.allclose(outputs.sum(-1), 1, atol=1e-5))
+
+
+def _elsewhere(job: Job, rows: Row) -> np.ndarray:
+    point = np.random.default_rng(0).uniform(rows.clean.low[0], rows.clean.high[0])
+    return np.asarray(job.setting.model(point.astype(job.setting.threat.work_dtype), job.setting.key).logits)
 
 
 def _check_bounds(threat: Threat) -> None:

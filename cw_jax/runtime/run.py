@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from cw_jax.arguments import require_count
 from cw_jax.attack import Attack, Options, advance, finish, no_rows, on_cpu, padded, prepare, start
 from cw_jax.engine import Job, Row
-from cw_jax.models.classifier import Model
+from cw_jax.models.classifier import Classifier, Model
 from cw_jax.result import Result
 from cw_jax.runtime.checks import check_inputs, check_model
 from cw_jax.threat import Inputs
@@ -45,22 +45,29 @@ def run(
     if not isinstance(attack, Attack):
         raise TypeError(f"The first argument must be a built attack, such as cw.attacks.l2(); got {attack!r}.")
     limit = math.inf if chunk_size is None else require_count("chunk_size", chunk_size)
-    workers = _cores() if on_cpu() else 1
     x, labels, options = jax.device_get(x), jax.device_get(labels), _on_host(options)
-    job, inputs = prepare(attack, model, x, labels, options, lambda count: min(limit, _power_of_two(count / workers)))
+
+    def most_slots(classifier: Classifier, count: int) -> int:
+        return int(min(limit, _power_of_two(count / _workers(classifier))))
+
+    job, inputs = prepare(attack, model, x, labels, options, most_slots)
+    workers = _workers(job.setting.model)
     check_inputs(job, inputs)
     if len(inputs.x) == 0:
-        return _in_callers_dtype(jax.device_get(no_rows(job, inputs)), inputs.x, options.get("bounds"))
+        return _in_callers_dtype(jax.device_get(no_rows(job, inputs)), inputs.x)
 
     size = _chunk_size(job, len(inputs.x), limit)
     count = min(math.ceil(len(inputs.x) / size / workers) * workers, math.ceil(len(inputs.x) / job.slots))
     edges = np.linspace(0, math.ceil(len(inputs.x) / job.slots), count + 1).round().astype(int) * job.slots
-    chunks = [jax.tree.map(lambda leaf, rows=slice(*ends): leaf[rows], inputs) for ends in zip(edges, edges[1:], strict=False)]
+    chunks = [
+        jax.tree.map(lambda leaf, rows=slice(*ends): leaf[rows], inputs) for ends in zip(edges, edges[1:], strict=False)
+    ]
     with tqdm(total=len(inputs.x), unit="input", desc="attacking", disable=not progress, smoothing=0.05) as bar:
         results = _Run(job, size, bar).all(chunks, workers)
-    return jax.tree.map(lambda *parts: np.concatenate(parts), *(
-        _in_callers_dtype(result, chunk.x, options.get("bounds")) for result, chunk in zip(results, chunks, strict=True)
-    ))
+    return jax.tree.map(
+        lambda *parts: np.concatenate(parts),
+        *(_in_callers_dtype(result, chunk.x) for result, chunk in zip(results, chunks, strict=True)),
+    )
 
 
 class _Run:
@@ -73,7 +80,7 @@ class _Run:
     def all(self, chunks: list[Inputs], workers: int) -> list[Result]:
         count = np.int32(len(chunks[0].x))
         first = start(self.job, padded(chunks[0], self.size), count)
-        check_model(first, finish(self.job, first, count), int(count))
+        check_model(self.job, first, finish(self.job, first, count), int(count))
         with ThreadPoolExecutor(workers, initializer=_inherit_settings()) as pool:
             try:
                 futures = [pool.submit(self.one, chunk, None if index else first) for index, chunk in enumerate(chunks)]
@@ -114,7 +121,10 @@ def _on_host(options: Options) -> Options:
     return {name: value if name == "key" else jax.device_get(value) for name, value in options.items()}  # type: ignore[return-value]
 
 
-def _cores() -> int:
+def _workers(classifier: Classifier) -> int:
+    # A model that runs in a callback, as PyTorch's do, has threads of its own.
+    if classifier.calls_back or not on_cpu():
+        return 1
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -129,11 +139,8 @@ def _chunk_size(job: Job, count: int, limit: float) -> int:
     return job.slots * int(max(1, min(blocks, CHUNK_VALUES // values, limit / job.slots)))
 
 
-def _in_callers_dtype(result: Result, x: np.ndarray, bounds: Any) -> Result:
-    """Undo JAX's narrowing of 64-bit input: untouched values come back exactly, and the rest stay in bounds."""
+def _in_callers_dtype(result: Result, x: np.ndarray) -> Result:
+    """Undo JAX's narrowing of 64-bit input, so that untouched values come back exactly."""
     if result.x.dtype == x.dtype:
         return result
-    widened = result.x.astype(x.dtype)
-    if bounds is not None and x.dtype.kind == "f":
-        widened = np.clip(widened, *bounds)
-    return result.replace(x=np.where(result.x == x.astype(result.x.dtype), x, widened))
+    return result.replace(x=np.where(result.x == x.astype(result.x.dtype), x, result.x.astype(x.dtype)))

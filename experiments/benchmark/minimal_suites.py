@@ -14,9 +14,9 @@ from experiments.benchmark.measure import ours, theirs
 INPUTS = {
     "mnist_smallcnn_regular": 48,
     "cifar_resnet20": 24,
-    "mnist_smallcnn_ddn": 48,
-    "mnist_smallcnn_trades": 48,
-    "mnist_wk17a": 48,
+    "mnist_smallcnn_ddn": 40,
+    "mnist_smallcnn_trades": 40,
+    "mnist_wk17a": 40,
 }
 PEER_STEPS = (100, 1000)
 
@@ -32,7 +32,9 @@ def minimal(bench):
                 for name, peer in peers.strongest(norm, steps).items()
             }
             envelope = np.min([run.distance for run in runs.values()], 0)
-            runs |= {("cw_jax", passes): ours(cw.attacks.minimal(norm, passes=passes), subject) for passes in bench.budgets}
+            runs |= {
+                ("cw_jax", passes): ours(cw.attacks.minimal(norm, passes=passes), subject) for passes in bench.budgets
+            }
             for (name, budget), run in runs.items():
                 score = np.where(np.isfinite(run.distance), np.minimum(run.distance / envelope, 2), 2).mean()
                 rows.append({"model": subject.name, "norm": norm, "attack": name, "budget": budget, "score": score})
@@ -44,7 +46,10 @@ def minimal(bench):
 def exact(bench):
     """The inputs of Wong and Kolter's net whose L∞ minima MIPVerify proved."""
     for name in ("mnist_wk17a",) if bench.models else ():
-        proven, subject = pd.read_csv(bench.models / name / "exact_linf.csv").query("status == 'exact'"), bench.load(name)
+        proven, subject = (
+            pd.read_csv(bench.models / name / "exact_linf.csv").query("status == 'exact'"),
+            bench.load(name),
+        )
         subject = dataclasses.replace(subject, x=subject.x[proven.test_index], labels=subject.labels[proven.test_index])
         runs = {name: theirs(peer, "linf", subject) for name, peer in peers.strongest("linf", 1000).items()}
         for attack, run in ({"cw_jax": ours(cw.attacks.minimal("linf"), subject)} | runs).items():

@@ -88,9 +88,9 @@ def discretization(bench):
 
 
 def baselines(bench):
-    for subject in bench.subjects(mnist_smallcnn_regular=64):
-        yield from compare(subject, "fgs", cw.baselines.fgs(), {"Foolbox": peers.FGS})
-        yield from compare(subject, "igs", cw.baselines.igs(), {"Foolbox": peers.IGS})
+    for subject in bench.subjects(mnist_smallcnn_regular=48):
+        yield from compare(subject, "fgs", cw.baselines.fgs(), peers.FGS)
+        yield from compare(subject, "igs", cw.baselines.igs(), peers.IGS)
         yield from compare(subject, "deepfool", cw.baselines.deepfool(), {"Foolbox": peers.DEEPFOOL})
         targets = (subject.labels + np.arange(len(subject.x)) % 9 + 1) % 10
         yield from compare(subject, "jsma-f", cw.baselines.jsma(probabilities=True), {"ART": peers.JSMA_F}, targets)

@@ -29,11 +29,21 @@ def from_foolbox(attack):
     return peer
 
 
-def scanning(attack_at):
+class Cast(torch.nn.Module):
+    def __init__(self, dtype):
+        super().__init__()
+        self.dtype = dtype
+
+    def forward(self, logits):
+        return logits.to(self.dtype)
+
+
+def scanning(attack_at, dtype):
     """Foolbox's fixed-radius attacks at radii 1/256, 2/256, ..., each input leaving at its first success."""
 
     def peer(model, x, labels, targeted=False):
-        wrapped = foolbox.PyTorchModel(model, (0, 1), device=x.device)
+        net = torch.nn.Sequential(model, Cast(dtype)).eval()
+        wrapped = foolbox.PyTorchModel(net, (0, 1), device=x.device)
         result, rows = x.clone(), torch.arange(len(x), device=x.device)
         for level in range(1, 257):
             _, candidates, fooled = attack_at(level)(wrapped, x[rows], labels[rows], epsilons=level / 256)
@@ -52,7 +62,9 @@ def from_art(name, softmax=False, **settings):
 
         model = torch.nn.Sequential(model, torch.nn.Softmax(1)) if softmax else model
         loss = torch.nn.CrossEntropyLoss()
-        wrapped = PyTorchClassifier(model, loss, tuple(x.shape[1:]), 10, clip_values=(0, 1), device_type="gpu" if x.is_cuda else "cpu")
+        wrapped = PyTorchClassifier(
+            model, loss, tuple(x.shape[1:]), 10, clip_values=(0, 1), device_type="gpu" if x.is_cuda else "cpu"
+        )
         attack = getattr(evasion, name)(wrapped, batch_size=len(x), verbose=False, **settings)
         one_hot = np.eye(10, dtype=np.float32)[labels.cpu()]
         return torch.tensor(attack.generate(x.cpu().numpy(), one_hot), dtype=x.dtype, device=x.device)
@@ -66,8 +78,15 @@ CW_L2 = {
 }
 CW_LINF = from_adv_lib(adv_lib.carlini_wagner_linf)
 CW_L0 = from_art("CarliniL0Method")
-FGS = scanning(lambda level: foolbox.attacks.FGSM())
-IGS = scanning(lambda level: foolbox.attacks.LinfBasicIterativeAttack(abs_stepsize=1 / 256, steps=int(1.25 * level) + 4))
+# In float32 a confident class's probability rounds to 1, and its term drops out of the cross-entropy's gradient.
+LOSS_DTYPES = {"Foolbox": torch.float32, "Foolbox, float64 loss": torch.float64}
+FGS = {name: scanning(lambda level: foolbox.attacks.FGSM(), dtype) for name, dtype in LOSS_DTYPES.items()}
+IGS = {
+    name: scanning(
+        lambda level: foolbox.attacks.LinfBasicIterativeAttack(abs_stepsize=1 / 256, steps=int(1.25 * level) + 4), dtype
+    )
+    for name, dtype in LOSS_DTYPES.items()
+}
 DEEPFOOL = from_foolbox(foolbox.attacks.L2DeepFoolAttack())
 JSMA_F = from_art("SaliencyMapMethod", softmax=True, theta=1.0, gamma=1.0)
 

@@ -2,12 +2,11 @@
 
 import math
 
-import jax
 from flax import struct
 
 from cw_jax import norms
 from cw_jax.arguments import require_choice, require_count
-from cw_jax.attack import Attack
+from cw_jax.attack import Attack, Task
 from cw_jax.attacks.racing.proximal import Proximal
 from cw_jax.attacks.racing.race import Race, Stage
 from cw_jax.attacks.racing.relay import Relay
@@ -52,14 +51,15 @@ class Minimal(Attack):
     def norm(self) -> str:
         return self.name
 
-    def method(self, example: jax.ShapeDtypeStruct, classes: int, targeted: bool) -> Method:
-        proximal = Race(STEPS[self.name], STAGES[self.name], DOUBT[self.name], self.passes)
+    def method(self, task: Task) -> Method:
+        steps = max(1, self.passes // task.draws)
+        proximal = Race(STEPS[self.name], STAGES[self.name], DOUBT[self.name], steps)
         if self.name != "l0":
             return proximal
         # Swaps are best where gradients are honest, and proximal steps where they mislead.
-        swaps = Race(Swaps(), SWAP_STAGES, DOUBT["swaps"], max(100, self.passes // 3))
-        rest = self.passes - swaps.passes
-        return Relay(swaps, proximal.replace(passes=rest)) if rest > 0 else swaps.replace(passes=self.passes)
+        swaps = Race(Swaps(), SWAP_STAGES, DOUBT["swaps"], max(100, steps // 3))
+        rest = steps - swaps.passes
+        return Relay(swaps, proximal.replace(passes=rest)) if rest > 0 else swaps.replace(passes=steps)
 
 
 def minimal(norm: str = "l2", *, passes: int = 1000) -> Attack:

@@ -69,14 +69,21 @@ class Proximal(struct.PyTreeNode):
         stride = (last_size + (first_size - last_size) * heat) * shrinking.step_unit(problem, view.delta, direction)
         landing = jnp.minimum((view.length - 1 - view.step) / jnp.maximum(LANDING * view.length, 1), 1) ** 2
         stride *= landing
-        kick = self.noise * view.relative_length**self.noise_growth * view.remaining**2.5 * norms.distance("linf", view.delta)
+        kick = (
+            self.noise
+            * view.relative_length**self.noise_growth
+            * view.remaining**2.5
+            * norms.distance("linf", view.delta)
+        )
         proposal = view.delta + landing * self.memory * walk.withheld + stride * direction
         proposal += kick * jnp.sign(view.noise) * jnp.abs(view.noise) ** self.tail
         widest = jnp.max(problem.clean.high - problem.clean.low)
         proposal = jnp.where(leap, LEAP * widest * norms.ratio(direction, norms.distance("linf", direction)), proposal)
 
         surprise = jnp.clip(view.shortfall - walk.promised, -view.gap, view.gap)
-        optimism = jnp.where(view.step > view.opening, walk.optimism + OPTIMISM_RATE * (surprise - walk.optimism), 0) * landing
+        optimism = (
+            jnp.where(view.step > view.opening, walk.optimism + OPTIMISM_RATE * (surprise - walk.optimism), 0) * landing
+        )
         needed = view.shortfall + optimism + view.gap * (self.overshoot * (heat + 0.02) + 1e-4)
         trust = self.last_trust + (self.trust - self.last_trust) * heat
         least = jnp.where(leap, jnp.where(view.best < jnp.inf, view.best / 3, 0), distance / (1 + trust))

@@ -14,9 +14,9 @@ from flax import struct
 from cw_jax.attacks.racing.proximal import Proximal
 from cw_jax.attacks.racing.swaps import Swaps
 from cw_jax.attacks.racing.view import View
-from cw_jax.engine import Method, select
+from cw_jax.engine import Method
 from cw_jax.goal import Goal
-from cw_jax.problem import Probe, Problem
+from cw_jax.problem import Probe, Problem, select
 
 RIVALS = 9
 MOST_CANDIDATES = 64  # Each holds a copy of the input.
@@ -98,7 +98,9 @@ class Race(Method):
 
     def absorb(self, problem: Problem, state: State, probe: Probe, shortfall_gradient: jax.Array) -> State:
         heat, aim, opening = state.heat, self.aim(problem, state), state.stage == 0
-        shortfall, gap = (aim.shortfall(logits, problem.goal(logits)) for logits in (probe.logits, problem.clean.logits))
+        shortfall, gap = (
+            aim.shortfall(logits, problem.goal(logits)) for logits in (probe.logits, problem.clean.logits)
+        )
         gap = jnp.where((gap > 0) & (gap < jnp.inf), gap, 1)
         shortfall = jnp.where(jnp.isfinite(shortfall), shortfall, gap)
         best, delta = jnp.minimum(state.best, probe.distance), probe.point - problem.x
@@ -150,7 +152,9 @@ class Race(Method):
 
     def _tame(self, problem: Problem) -> int:
         """The number of candidates that trust the gradient: one for each likely class."""
-        return 1 if problem.clean.goal.targeted else max(1, min(len(problem.clean.logits) - 1, RIVALS, self.passes // 10))
+        return (
+            1 if problem.clean.goal.targeted else max(1, min(len(problem.clean.logits) - 1, RIVALS, self.passes // 10))
+        )
 
     def _size(self, problem: Problem) -> int:
         tame = self._tame(problem)

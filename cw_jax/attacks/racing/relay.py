@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from cw_jax.attacks.racing.race import Race, State
-from cw_jax.engine import Method, select
-from cw_jax.problem import Probe, Problem
+from cw_jax.engine import Method
+from cw_jax.problem import Probe, Problem, select
 
 
 class Legs(NamedTuple):

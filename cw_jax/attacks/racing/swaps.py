@@ -12,8 +12,7 @@ from flax import struct
 
 from cw_jax import norms
 from cw_jax.attacks.racing.view import View
-from cw_jax.engine import select
-from cw_jax.problem import Problem
+from cw_jax.problem import Problem, select
 
 
 class Tried(NamedTuple):
@@ -77,7 +76,9 @@ class Swaps(struct.PyTreeNode):
         grown = jnp.minimum(jnp.ceil(self.growth * needed), limit - count)
         surplus = jnp.sum(jnp.cumsum(jnp.maximum(losses, 0.1 * view.gap / count)) < -held.shortfall)
         shed = jnp.clip(jnp.where(fooled, surplus, (count - limit + 1) // 2), 1, count - 1)
-        swapped = jnp.maximum(jnp.round(count * self.share * (0.1 + view.remaining) * jnp.abs(view.noise.ravel()[0])), 1)
+        swapped = jnp.maximum(
+            jnp.round(count * self.share * (0.1 + view.remaining) * jnp.abs(view.noise.ravel()[0])), 1
+        )
         cases = [~fooled & (count < limit), (fooled | (count > limit)) & (count > 1)]
         harmful = jnp.minimum(jnp.sum(losses < 0), grown)
         return jnp.select(cases, [grown, 0], swapped), jnp.select(cases, [harmful, shed], swapped)
