@@ -7,33 +7,37 @@ from cw_jax import attacks, baselines, constraints, models, objectives, search
 from cw_jax.attack import Attack
 from cw_jax.evaluation.cases import Cases, target_cases
 from cw_jax.goal import Goal
+from cw_jax.record import VERSION as __version__
 from cw_jax.result import Result, Status
 from cw_jax.runtime.run import run
 
 if TYPE_CHECKING:
     from cw_jax import plots, zoo
+    from cw_jax.evaluation.evaluate import Evaluation, evaluate
+    from cw_jax.files.data import load_data
+    from cw_jax.files.results import load, save, save_images
+
+# These need matplotlib, Pillow or NNX, which are slow to import.
+_ON_FIRST_USE = {
+    "Evaluation": "evaluation.evaluate",
+    "evaluate": "evaluation.evaluate",
+    "load": "files.results",
+    "load_data": "files.data",
+    "plots": "plots",
+    "save": "files.results",
+    "save_images": "files.results",
+    "zoo": "zoo",
+}
 
 __all__ = [
-    "Attack",
-    "Cases",
-    "Goal",
-    "Result",
-    "Status",
-    "attacks",
-    "baselines",
-    "constraints",
-    "models",
-    "objectives",
-    "plots",
-    "run",
-    "search",
-    "target_cases",
-    "zoo",
-]
+    "Attack", "Cases", "Evaluation", "Goal", "Result", "Status", "__version__", "attacks", "baselines", "constraints",
+    "evaluate", "load", "load_data", "models", "objectives", "plots", "run", "save", "save_images", "search",
+    "target_cases", "zoo",
+]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:
-    # These two import matplotlib and NNX, which are slow to load.
-    if name in ("plots", "zoo"):
-        return importlib.import_module(f"cw_jax.{name}")
-    raise AttributeError(f"module 'cw_jax' has no attribute {name!r}")
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module 'cw_jax' has no attribute {name!r}")
+    module = importlib.import_module(f"cw_jax.{_ON_FIRST_USE[name]}")
+    return module if _ON_FIRST_USE[name] == name else getattr(module, name)

@@ -12,6 +12,7 @@ from flax import struct
 from cw_jax import engine
 from cw_jax.models.classifier import Classifier, Model, trace_batch
 from cw_jax.problem import Setting
+from cw_jax.record import Record
 from cw_jax.result import Result
 from cw_jax.threat import Inputs, as_batch, describe_inputs, describe_threat
 
@@ -74,7 +75,8 @@ class Attack(struct.PyTreeNode):
         size = -(-count // job.slots) * job.slots
         rows = start(job, padded(inputs, size), np.int32(count))
         result = finish(job, advance(job, rows, UNLIMITED), np.int32(count))
-        return result if size == count else jax.tree.map(lambda leaf: leaf[:count], result)
+        result = result if size == count else jax.tree.map(lambda leaf: leaf[:count], result)
+        return result.with_record(Record.of(self, job.setting.threat, inputs, job.setting.key))
 
 
 def prepare(

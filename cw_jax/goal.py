@@ -1,5 +1,6 @@
 """What counts as fooling the model, for one input."""
 
+import chex
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -14,6 +15,7 @@ class Goal(struct.PyTreeNode):
 
     def contest(self, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The class that has to win and the class it has to beat: `label` and its strongest rival."""
+        chex.assert_rank([logits, self.label], [1, 0])
         rival = jnp.argmax(jnp.where(jnp.arange(len(logits)) == self.label, -jnp.inf, logits))
         # Where every other logit is -inf, argmax can land on the label itself.
         rival = jnp.where(rival == self.label, (self.label + 1) % len(logits), rival).astype(self.label.dtype)

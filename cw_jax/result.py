@@ -8,6 +8,7 @@ import numpy as np
 from flax import struct
 
 from cw_jax import norms
+from cw_jax.record import Record
 
 
 class Status(enum.IntEnum):
@@ -53,6 +54,16 @@ class Result(struct.PyTreeNode):
     passes: Any
     norm: str = struct.field(pytree_node=False)
     targeted: bool = struct.field(pytree_node=False)
+
+    @property
+    def record(self) -> Record | None:
+        """How this was obtained. It is no part of the pytree, so `jit`, `vmap` and `tree.map` leave it behind."""
+        return self.__dict__.get("_record")
+
+    def with_record(self, record: Record | None) -> "Result":
+        result = self.replace()
+        object.__setattr__(result, "_record", record)
+        return result
 
     def __repr__(self) -> str:
         title = f"{'Targeted' if self.targeted else 'Untargeted'} {norms.NAMES[self.norm]} result"

@@ -51,7 +51,7 @@ class Parts(struct.PyTreeNode):
         except TypeError as error:
             raise ValueError(
                 "The optimizer must need only gradients and parameters. "
-                f"Line searches, such as the one in optax.lbfgs(), and other users of the loss value cannot run: {error}"
+                f"Line searches, as in optax.lbfgs(), and other users of the loss value cannot run: {error}"
             ) from error
 
         search_init = trace(search.init, scalar)

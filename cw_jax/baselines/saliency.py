@@ -32,7 +32,7 @@ class Jsma(Baseline):
         if not self.probabilities and task.example.size > MOST_PAIRED_VALUES:
             raise ValueError(
                 f"JSMA-Z compares all pairs of values, and takes inputs of up to {MOST_PAIRED_VALUES:,} values; got "
-                f'{task.example.size:,}. Use jsma(probabilities=True), which needs no pairs, or cw.attacks.minimal("l0").'
+                f'{task.example.size:,}. Use jsma(probabilities=True) or cw.attacks.minimal("l0").'
             )
         return self
 

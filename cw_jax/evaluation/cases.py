@@ -7,11 +7,12 @@ import numpy as np
 from flax import struct
 
 from cw_jax.arguments import require_count
-from cw_jax.attack import Attack, Options, prepare
+from cw_jax.attack import Attack
+from cw_jax.evaluation.study import Study
 from cw_jax.models.classifier import Model
+from cw_jax.norms import NAMES
+from cw_jax.record import Record
 from cw_jax.result import Result
-from cw_jax.runtime.checks import check_inputs
-from cw_jax.runtime.run import run
 
 MOST_TARGETS = 100  # The paper's sample on ImageNet.
 VALUES_AT_ONCE = 2**26
@@ -36,7 +37,7 @@ class Cases(struct.PyTreeNode):
             mean = f", mean distance {reached.mean():.4g}" if reached.size else ""
             return f"  {name + ' case':12}  {reached.size} of {result.success.size} reached{mean}"
 
-        title = f"{self.every.norm} over {self.every.success.shape[1]} targets"
+        title = f"{NAMES[self.every.norm]} over {self.every.success.shape[1]} targets"
         return "\n".join([title, *map(line, ("best", "average", "worst"))])
 
 
@@ -47,40 +48,24 @@ def target_cases(
 
     Without `labels`, the model's own prediction is the class left out. `settings` go to `cw.run`.
     """
-    if "targets" in settings:
-        raise TypeError("target_cases chooses the targets itself. Give labels, the true classes.")
-    options: Any = {name: value for name, value in settings.items() if name in Options.__annotations__}
-    job, inputs = prepare(attack, model, x, labels, options)
-    inputs, classes = jax.device_get(inputs), job.setting.model.classes
-    check_inputs(job.replace(setting=job.setting.replace(threat=jax.device_get(job.setting.threat))), inputs)
-    if len(inputs.x) == 0:
-        raise ValueError("target_cases needs at least one input.")
-    labels = inputs.label
-    if labels is None:
-        predict = jax.jit(
-            lambda net, x: jax.lax.map(
-                lambda row: net(row, job.setting.key).logits.mean(0).argmax(), x, batch_size=job.slots
-            )
-        )
-        labels = np.asarray(predict(job.setting.model, inputs.x.astype(job.setting.threat.work_dtype)))
+    study = Study.of(attack, model, x, labels, settings)
+    inputs, job, classes = study.inputs, study.job, study.job.setting.model.classes
+    labels = study.outputs().argmax(1) if inputs.label is None else inputs.label
 
     random = np.random.default_rng(np.asarray(jax.random.key_data(job.setting.key)))
     count = min(require_count("sample", sample), classes - 1)
     offsets = np.sort([random.choice(classes - 1, count, replace=False) for _ in labels])
     targets = offsets + (offsets >= labels[:, None])
 
-    def attack_rows(rows: np.ndarray) -> Result:
-        repeated = jax.tree.map(lambda leaf: leaf[np.repeat(rows, count)], inputs)
-        per_row = {"targets": targets[rows].ravel(), "confidence": repeated.confidence, "mask": repeated.mask}
-        return run(attack, model, repeated.x, **{**settings, **per_row})
-
     groups = np.array_split(np.arange(len(labels)), min(len(labels), -(-inputs.x.size * count // VALUES_AT_ONCE)))
+    results = [study.attack(attack, np.repeat(rows, count), targets=targets[rows].ravel()) for rows in groups]
     every = jax.tree.map(
-        lambda *parts: np.concatenate(parts).reshape(len(labels), count, *parts[0].shape[1:]), *map(attack_rows, groups)
+        lambda *parts: np.concatenate(parts).reshape(len(labels), count, *parts[0].shape[1:]), *results
     )
+    record = Record.of(attack, job.setting.threat, inputs, job.setting.key)
 
     def pick(columns: np.ndarray) -> Result:
-        return jax.tree.map(lambda leaf: leaf[np.arange(len(labels)), columns], every)
+        return jax.tree.map(lambda leaf: leaf[np.arange(len(labels)), columns], every).with_record(record)
 
     average = random.integers(count, size=len(labels))
     return Cases(pick(every.distance.argmin(1)), pick(average), pick(every.distance.argmax(1)), every)

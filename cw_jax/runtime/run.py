@@ -15,6 +15,8 @@ from cw_jax.arguments import require_count
 from cw_jax.attack import Attack, Options, advance, finish, no_rows, on_cpu, padded, prepare, start
 from cw_jax.engine import Job, Row
 from cw_jax.models.classifier import Classifier, Model
+from cw_jax.norms import NAMES
+from cw_jax.record import Record
 from cw_jax.result import Result
 from cw_jax.runtime.checks import check_inputs, check_model
 from cw_jax.threat import Inputs
@@ -62,12 +64,12 @@ def run(
     chunks = [
         jax.tree.map(lambda leaf, rows=slice(*ends): leaf[rows], inputs) for ends in zip(edges, edges[1:], strict=False)
     ]
-    with tqdm(total=len(inputs.x), unit="input", desc="attacking", disable=not progress, smoothing=0.05) as bar:
+    with tqdm(
+        total=len(inputs.x), unit="input", desc=f"{NAMES[attack.norm]} attack", disable=not progress, smoothing=0.05
+    ) as bar:
         results = _Run(job, size, bar).all(chunks, workers)
-    return jax.tree.map(
-        lambda *parts: np.concatenate(parts),
-        *(_in_callers_dtype(result, chunk.x) for result, chunk in zip(results, chunks, strict=True)),
-    )
+    result = _in_callers_dtype(jax.tree.map(lambda *parts: np.concatenate(parts), *results), inputs.x)
+    return result.with_record(Record.of(attack, job.setting.threat, inputs, job.setting.key))
 
 
 class _Run:

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from experiments.benchmark import minimal_suites, paper_suites, subjects
+from experiments.benchmark import minimal_suites, paper_suites, subjects, workflow_suites
 
-SUITES = paper_suites.SUITES | minimal_suites.SUITES
+SUITES = paper_suites.SUITES | minimal_suites.SUITES | workflow_suites.SUITES
 
 
 class Bench:

@@ -51,6 +51,9 @@ class Minimal(Attack):
     def norm(self) -> str:
         return self.name
 
+    def __str__(self) -> str:
+        return f"minimal({self.name!r}, passes={self.passes})"
+
     def method(self, task: Task) -> Method:
         steps = max(1, self.passes // task.draws)
         proximal = Race(STEPS[self.name], STAGES[self.name], DOUBT[self.name], steps)

@@ -1,0 +1,3 @@
+from cw_jax.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,125 @@
+"""The `cw-jax` command."""
+
+import argparse
+import importlib
+import os
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import platformdirs
+
+import cw_jax as cw
+from cw_jax.norms import NAMES
+
+DEMO_DIGITS, DEMO_PASSES = 100, 300
+FAILED, WARNED, INTERRUPTED = 1, 3, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(platformdirs.user_cache_path("cw_jax") / "programs"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    try:
+        return _evaluate(arguments) if arguments.command else _demo()
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except Exception as error:
+        if getattr(arguments, "traceback", False):
+            raise
+        kind = "" if isinstance(error, ValueError | OSError | ImportError) else f"{type(error).__name__}: "
+        print(f"cw-jax: error: {kind}{' '.join(str(error).split())}", file=sys.stderr)
+        return FAILED
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="cw-jax",
+        description="Find the smallest changes that fool a classifier. With no command, attack bundled MNIST digits.",
+    )
+    parser.add_argument("--version", action="version", version=cw.__version__)
+    evaluate = parser.add_subparsers(dest="command").add_parser(
+        "evaluate",
+        help="measure your own model and write a report",
+        description="Measure a model's robustness, and write report.html, inputs.csv, summary.json and the results.",
+        epilog=f"Exit status: 0 no problem detected, {FAILED} error, 2 bad usage, {WARNED} finished with warnings.",
+    )
+    add = evaluate.add_argument
+    add("--model", required=True, metavar="MODULE:FUNCTION", help="takes no arguments and returns the model")
+    add("--data", required=True, help="an .npz file, a folder with a subfolder for each class, or a TFDS name")
+    add("--out", required=True, type=Path, metavar="DIR", help="the folder to write to")
+    add("--norm", nargs="+", action="extend", choices=NAMES, help="default: l2 linf")
+    add("--passes", type=int, help="model evaluations for each input and norm (default: 500)")
+    add("--count", type=int, default=1000, help="the most inputs to use (default: 1000)")
+    add("--split", default="test", help="of a TFDS data set or an .npz (default: test)")
+    add("--classes", metavar="FILE", help="class names in the order of the model's outputs, one on each line")
+    add("--size", type=int, help="scale and centre-crop images to this square")
+    add("--channels-first", action="store_true", help="turn NHWC images into NCHW, as PyTorch models expect")
+    bounds = "the range of the model's input (default: 0 1); uint8 data is scaled to it, other data used as stored"
+    add("--bounds", nargs=2, type=float, default=(0.0, 1.0), metavar=("LOW", "HIGH"), help=bounds)
+    add("--levels", type=int, help="values that an input can take; 0 for any (default: 256 for uint8 data, else 0)")
+    add("--seed", type=int, default=0)
+    add("--overwrite", action="store_true", help="replace an earlier report in DIR")
+    add("--quiet", action="store_true", help="show no progress bar")
+    add("--traceback", action="store_true", help="show where an error came from")
+    return parser
+
+
+def _demo() -> int:
+    began = time.perf_counter()
+    x, labels = cw.zoo.digits(DEMO_DIGITS)
+    result = cw.run(cw.attacks.minimal("l2", passes=DEMO_PASSES), cw.zoo.load("mnist"), x, labels, levels=256)
+    print(f"{result}\nSuccess {result.success.mean():.0%} in {time.perf_counter() - began:.1f} s, compiling included")
+    names = (Path(f"cw-jax{f'-{number}' * (number > 1)}.png") for number in range(1, sys.maxsize))
+    path = next(name for name in names if not name.exists())
+    cw.plots.examples(x, result).savefig(path, dpi=120)
+    print(f"Wrote {path}")
+    return 0
+
+
+def _evaluate(arguments: argparse.Namespace) -> int:
+    from cw_jax.evaluation.evaluate import require_free
+
+    require_free(arguments.out, arguments.overwrite)
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    # Building the model first lets its module register a TensorFlow Dataset of its own.
+    model = _build(arguments.model)
+    data = cw.load_data(
+        arguments.data, split=arguments.split, count=arguments.count, size=arguments.size, classes=arguments.classes
+    )
+    x, levels, (low, high) = data.x, arguments.levels, arguments.bounds
+    if x.dtype == np.uint8:
+        x, levels = low + (high - low) * x.astype(np.float32) / 255, 256 if levels is None else levels
+    evaluation = cw.evaluate(
+        model,
+        np.moveaxis(x, -1, 1) if arguments.channels_first else x,
+        data.labels,
+        arguments.norm or ("l2", "linf"),
+        passes=arguments.passes,
+        class_names=data.class_names,
+        names=data.names,
+        bounds=(low, high),
+        levels=levels or None,
+        key=jax.random.key(arguments.seed),
+        progress=not arguments.quiet,
+    )
+    evaluation.save(arguments.out, overwrite=arguments.overwrite)
+    print(f"{evaluation}\nWrote {arguments.out / 'report.html'}")
+    return WARNED if evaluation.warnings else 0
+
+
+def _build(name: str) -> Any:
+    module, _, function = name.rpartition(":")
+    if not module or not function:
+        raise ValueError(f"--model must look like my_module:build; got {name!r}.")
+    if module.endswith(".py"):
+        sys.path.insert(0, str(Path(module).resolve().parent))
+        module = Path(module).stem
+    else:
+        sys.path.insert(0, os.getcwd())
+    return getattr(importlib.import_module(module), function)()

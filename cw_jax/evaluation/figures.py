@@ -1,0 +1,37 @@
+"""The report's plots."""
+
+import jax
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from cw_jax import norms, plots
+from cw_jax.evaluation.findings import Findings
+from cw_jax.result import Status
+
+CURVE_POINTS = 400
+
+
+def accuracy(findings: Findings) -> Figure:
+    figure = Figure(figsize=(4.4 * len(findings.results), 3.2), layout="constrained")
+    for axes, (norm, result) in zip(
+        figure.subplots(1, len(findings.results), squeeze=False)[0], findings.results.items(), strict=True
+    ):
+        steps = np.unique([0, *result.distance[result.success]])
+        steps = steps[np.linspace(0, len(steps) - 1, min(len(steps), CURVE_POINTS)).round().astype(int)]
+        budgets = np.append(steps, 1.05 * steps[-1] or 1)
+        value, low, high = np.transpose([findings.robust_accuracy(norm, budget) for budget in budgets])
+        axes.step(budgets, value, where="post")
+        axes.fill_between(budgets, low, high, step="post", alpha=0.2, linewidth=0)
+        axes.set(xlabel=f"{norms.NAMES[norm]} budget", ylabel="accuracy", xlim=(0, budgets[-1]), ylim=(0, 1.02))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.grid(alpha=0.3)
+    return figure
+
+
+def closest(findings: Findings, norm: str, count: int = 8) -> Figure:
+    result = findings.results[norm]
+    found = np.flatnonzero(result.status == Status.FOUND)
+    rows = found[np.argsort(result.distance[found])][:count]
+    chosen = jax.tree.map(lambda leaf: leaf[rows], result).with_record(result.record)
+    return plots.examples(findings.x[rows], chosen, class_names=findings.class_names)

@@ -1,0 +1,1 @@
+"""Reading data sets, and saving what attacks return."""

@@ -1,0 +1,22 @@
+"""Labelled inputs in memory."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+MOST_VALUES = 2**30  # As float32 with their adversarial copies, about 8 GiB for each norm.
+
+
+class Dataset(NamedTuple):
+    """Inputs as stored (images are uint8 NHWC), their class indices, and names for classes and rows where known."""
+
+    x: np.ndarray
+    labels: np.ndarray
+    class_names: list[str] | None = None
+    names: list[str] | None = None
+
+
+def require_room(shape: tuple[int, ...]) -> None:
+    if math.prod(shape) > MOST_VALUES:
+        raise ValueError(f"Inputs of shape {shape} exceed the limit of {MOST_VALUES:,} values. Load fewer, with count.")

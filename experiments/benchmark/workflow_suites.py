@@ -1,0 +1,77 @@
+"""The costs of whole workflows: evaluating a model, attacking through PyTorch, and each way of calling."""
+
+import dataclasses
+import functools
+import time
+from unittest import mock
+
+import jax
+import numpy as np
+import torch
+
+import cw_jax as cw
+from cw_jax.evaluation.evaluate import STEPS
+from cw_jax.evaluation.study import Study
+from experiments.benchmark import peers
+from experiments.benchmark.measure import DEVICE, ours, pytorch_pass, theirs
+
+
+def timed(function):
+    began = time.perf_counter()
+    return jax.block_until_ready(function()), time.perf_counter() - began
+
+
+def evaluate(bench):
+    """`cw.evaluate` and its report from a cold start, and how much of that is the attacks on all inputs."""
+    model, (x, labels), attacking = cw.zoo.load("mnist"), cw.zoo.digits(round(1000 * bench.scale)), []
+
+    def attack(study, attack, *rows, original=Study.attack, **changes):
+        result, seconds = timed(lambda: original(study, attack, *rows, **changes))
+        attacking.append(0 if rows else seconds)
+        return result
+
+    with mock.patch.object(Study, "attack", attack):
+        _, total = timed(
+            lambda: cw.evaluate(model, x, labels, progress=False).save(bench.out / "report", overwrite=True)
+        )
+    yield {
+        "inputs": len(x),
+        "passes": STEPS,
+        "seconds": total,
+        "checks and report add": f"{total / sum(attacking) - 1:.0%}",
+    }
+
+
+def from_torch(bench):
+    for subject in bench.subjects(mnist_smallcnn_regular=64):
+        peer = theirs(peers.strongest("l2", 1000)["ALMA"], "l2", subject)
+        wrapped, x = cw.models.from_torch(subject.torch.to(DEVICE)), subject.x.transpose(0, 3, 1, 2)
+        attack = cw.attacks.minimal("l2", passes=100)
+        for _ in range(2):
+            result, seconds = timed(lambda: cw.run(attack, wrapped, x, subject.labels, progress=False))  # noqa: B023
+        yield {
+            "model": subject.name,
+            "pass / PyTorch's": seconds / result.passes.sum() / pytorch_pass(subject, torch.contiguous_format),
+            "distance / ALMA's": np.mean(result.distance / peer.distance),
+            "ALMA's time / ours": peer.seconds / seconds,
+        }
+
+
+def interfaces(bench):
+    attack = cw.attacks.minimal("l2", passes=100)
+    for whole in bench.subjects(mnist=100):
+        for subject in (dataclasses.replace(whole, x=whole.x[:1], labels=whole.labels[:1]), whole):
+            through_run = ours(attack, subject)
+            first, again = (
+                timed(functools.partial(attack, subject.flax, subject.x, subject.labels))[1] for _ in range(2)
+            )
+            yield {
+                "inputs": len(subject.x),
+                "cw.run": through_run.seconds,
+                "its compile": through_run.compile_seconds,
+                "direct call": again,
+                "further compile": first - again,
+            }
+
+
+SUITES = {suite.__name__: suite for suite in (evaluate, from_torch, interfaces)}
