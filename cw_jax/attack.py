@@ -103,7 +103,12 @@ def prepare(
         x, classes, options.get("confidence", 0.0), options.get("mask"), threat, classifier.classes
     )
     method = attack.method(
-        Task(jax.ShapeDtypeStruct(x.shape[1:], threat.work_dtype), classifier.classes, targeted, classifier.draws.count)
+        Task(
+            jax.ShapeDtypeStruct(x.shape[1:], threat.work_dtype),
+            classifier.classes,
+            targeted,
+            classifier.draws.per_pass,
+        )
     )
     slots = max(1, min(_best_lanes(classifier) // method.lanes(classifier.classes), most_slots(classifier, len(x))))
     setting = Setting(classifier, threat, _as_key(key), attack.norm)
@@ -124,7 +129,7 @@ def no_rows(job: engine.Job, inputs: Inputs) -> Result:
 
 
 def on_cpu() -> bool:
-    device = jax.config.jax_default_device or jax.default_backend()
+    device = jax.default_device.value or jax.default_backend()
     return getattr(device, "platform", device) == "cpu"
 
 
@@ -159,7 +164,7 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-start, advance, _finish = map(_compiled, (engine.start, engine.advance, engine.finish))
+start, advance, _finish = _compiled(engine.start), _compiled(engine.advance), _compiled(engine.finish)
 
 
 def finish(job: engine.Job, rows: engine.Row, count: Any) -> Result:

@@ -22,7 +22,7 @@ FAILED, WARNED, INTERRUPTED = 1, 3, 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(platformdirs.user_cache_path("cw_jax") / "programs"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     try:

@@ -78,7 +78,7 @@ def start(job: Job, inputs: Inputs, count: jax.Array) -> Row:
             if threat.dtype != threat.model_dtype:
                 valid &= jnp.all((threat.high - threat.low) % threat.intervals == 0)
         finite = best.finite & clean.finite_gradient
-        passes = jnp.int32(draws.count * (draws.repeats + job.method.init_passes()))
+        passes = jnp.int32(draws.per_pass * (draws.repeats + job.method.init_passes()))
         return Row(clean, job.method.init(problem), best, passes, valid & ~best.met, valid, finite)
 
     return _in_blocks(jax.vmap(start_row), (inputs, jnp.arange(len(inputs.x)) < count), job.slots, count)
@@ -114,7 +114,7 @@ def finish(job: Job, rows: Row, count: jax.Array) -> Result:
         problem = Problem(job.setting.replace(model=job.setting.model.replace(thorough=True)), row.clean, row.passes)
         best, passes = lattice.round_and_repair(problem, row.best)
         best = select(best.met, best, problem.judge(row.clean.x, row.clean.logits))
-        return row._replace(best=best, passes=row.passes + passes * draws.count * draws.repeats)
+        return row._replace(best=best, passes=row.passes + passes * draws.per_pass * draws.repeats)
 
     def finish_block(block: Row) -> Result:
         # The closest of many noisy tries is partly luck, which a repair on more draws takes out.
@@ -140,7 +140,7 @@ def _step(job: Job, block: Row) -> Row:
         row = row._replace(
             state=state,
             best=select(row.running & (candidate.distance < row.best.distance), candidate, row.best),
-            passes=row.passes + row.running * job.method.lanes(model.classes) * model.draws.count,
+            passes=row.passes + row.running * job.method.lanes(model.classes) * model.draws.per_pass,
             finite=row.finite & (probes.finite.all() | ~row.running),
         )
         return row, due & row.running
@@ -177,7 +177,7 @@ def _verdict(setting: Setting, row: Row, outputs: Outputs) -> Result:
         prediction=jnp.argmax(logits).astype(jnp.int32),
         margin=jnp.nan_to_num(clean.goal.margin(logits), nan=-jnp.inf, posinf=jnp.inf, neginf=-jnp.inf),
         label=clean.goal.label,
-        passes=row.passes + draws.count * draws.repeats,
+        passes=row.passes + draws.per_pass * draws.repeats,
         norm=setting.norm,
         targeted=setting.threat.targeted,
     )

@@ -72,7 +72,7 @@ class Problem(NamedTuple):
         threat = setting.threat
         x = row.x.astype(threat.work_dtype)
 
-        def look(x: jax.Array) -> tuple[jax.Array, tuple[Goal, jax.Array]]:
+        def look(x: jax.Array) -> Any:
             # Whether a random model is already fooled is a verdict, and takes a verdict's draws.
             outputs = setting.model.replace(thorough=True)(x, setting.draw_key(0))
             mean = jax.lax.stop_gradient(outputs.logits.mean(0))

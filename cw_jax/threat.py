@@ -78,7 +78,8 @@ def describe_threat(x: Any, bounds: Any, levels: Any, targeted: bool, channel_ax
         bounds = (0, 255) if dtype == np.uint8 else (0, 1)
     if not hasattr(bounds, "__len__") or len(bounds) != 2:
         raise ValueError(f"bounds must be a pair (low, high); got {bounds!r}.")
-    low, high = _representable(*(_broadcast("bounds", bound, x.shape[1:], "one input") for bound in bounds), dtype)
+    low, high = (_broadcast("bounds", bound, x.shape[1:], "one input") for bound in bounds)
+    low, high = _representable(low, high, dtype)
     intervals = None
     if levels is not None:
         intervals = as_array(require_count("levels", levels, least=2) - 1).astype(low.dtype)
@@ -156,6 +157,6 @@ def _channel_axis(axis: Any, shape: tuple[int, ...], norm: str) -> int | None:
                 f"Cannot tell which axis of shape {shape} holds channels. Pass channel_axis=1, -1 or None."
             )
         axis = 1 if shape[1] <= 4 else -1
-    if not isinstance(axis, int | np.integer) or not 0 < abs(axis) < len(shape):
+    if not isinstance(axis, int | np.integer) or not 0 < abs(int(axis)) < len(shape):
         raise ValueError(f'channel_axis must be "auto", None or an axis of {shape} other than the batch; got {axis!r}.')
     return int(axis) % len(shape) - 1

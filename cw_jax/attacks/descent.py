@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from flax import struct
 
 from cw_jax import norms
 from cw_jax.attacks.parts import Parts
+from cw_jax.attacks.plan import Anchor, Plan
+from cw_jax.attacks.scales import frame, linearised, usable_gradient, variable_per_input
 from cw_jax.engine import Method
 from cw_jax.goal import Goal
 from cw_jax.problem import Probe, Problem, closest, select
@@ -20,54 +21,6 @@ from cw_jax.problem import Probe, Problem, closest, select
 CHECKS_PER_ROUND = 10
 STALL = 1e-4
 BLIND_STARTS = 64  # Random starts in search of a gradient, where the input has none. They do not count as rounds.
-
-
-class Anchor(NamedTuple):
-    """A chain's closest success, or the clean input before it has one."""
-
-    point: jax.Array
-    distance: jax.Array
-    gradient: jax.Array  # Of the margin, where the plan needs it.
-    slope: jax.Array  # Of the constraint's map from variable to input.
-
-
-class Plan(struct.PyTreeNode):
-    """A norm's part in the descent. Its `stage` is the state it keeps between rounds: τ, or the set of pixels."""
-
-    norm = "l2"
-    stops_at_win = False  # If so, a won round keeps its c and does not count against the search's rounds.
-    needs_gradient = False  # Whether `next` reads the anchor's gradient and slope.
-    rate = 0.3  # The default optimizer's step, relative to a typical entry of δ.
-    betas = (0.9, 0.999)
-
-    def optimizer(self, steps: int) -> optax.GradientTransformation:
-        """Adam, annealed over each round. Its ε is tiny so that it ignores the scale of the loss."""
-        return optax.adam(lambda step: self.rate * (1 + jnp.cos(jnp.pi * step / steps)) / 2, *self.betas, eps=1e-30)
-
-    def init(self, problem: Problem) -> Any:
-        return None
-
-    def guess(self, shortfall: jax.Array, gradient: jax.Array) -> jax.Array:
-        """The c at which the linearised problem is just solved."""
-        return 2 * shortfall / jnp.sum(gradient**2)
-
-    def penalty(self, stage: Any, delta: jax.Array) -> jax.Array:
-        return jnp.sum(delta**2)
-
-    def restrict(self, stage: Any, delta: jax.Array) -> jax.Array:
-        """Apply the stage's hard limits."""
-        return delta
-
-    def warm(self, stage: Any, delta: jax.Array) -> jax.Array:
-        """Where a round starts, given the anchor's δ."""
-        return delta
-
-    def wins(self, stage: Any, probe: Probe) -> jax.Array:
-        return probe.met
-
-    def next(self, problem: Problem, stage: Any, anchor: Anchor, won: jax.Array) -> tuple[Any, jax.Array]:
-        """The next round's stage, and whether nothing is left to try."""
-        return stage, jnp.bool_(False)
 
 
 class Lane(NamedTuple):
@@ -79,7 +32,7 @@ class Lane(NamedTuple):
 
 
 class Chain(NamedTuple):
-    lanes: Lane
+    lanes: Any  # A `Lane` for each value of c.
     c: jax.Array
     search: Any
     stage: Any
@@ -108,7 +61,7 @@ class Descent(Method):
         return self.restarts * self.parts.width
 
     def init(self, problem: Problem) -> Chain:
-        shortfall, gradient = _linearised(problem)
+        shortfall, gradient = linearised(problem)
         c, search = self.parts.search_init(self.plan.guess(shortfall, gradient))
         anchor = Anchor(problem.x, jnp.full_like(shortfall, jnp.inf), gradient, jnp.ones_like(gradient))
         zero, no = jnp.int32(0), jnp.bool_(False)
@@ -122,11 +75,11 @@ class Descent(Method):
             zero,
             zero,
             zero,
-            _usable_gradient(problem).any(),
+            usable_gradient(problem).any(),
             no,
             no,
             no,
-        )  # type: ignore[arg-type]
+        )
         return jax.vmap(lambda restart: self._begin(problem, chain, restart, anchor.distance, anchor.point))(
             jnp.arange(self.restarts)
         )
@@ -154,7 +107,7 @@ class Descent(Method):
     def _begin(self, problem: Problem, chain: Chain, restart: jax.Array, distance: jax.Array, best: jax.Array) -> Chain:
         """Set up a round's lanes. `best` is the closest success of all chains, at `distance`."""
         x, solved = problem.x, chain.anchor.distance < jnp.inf
-        shortfall, gradient = _linearised(problem)
+        shortfall, gradient = linearised(problem)
         # Until something succeeds, the linearised distance was too hopeful: widen it round by round.
         estimate = gradient * shortfall / jnp.sum(gradient**2) * 2.0 ** jnp.minimum(chain.rounds, 30).astype(x.dtype)
         estimate = problem.clip(x + estimate) - x
@@ -172,7 +125,7 @@ class Descent(Method):
         ball = jnp.where(searching, (ball + ball.ravel()[-1]) * (1 + chain.starts / 4).astype(x.dtype), ball)
         start = self.plan.restrict(chain.stage, jnp.where(scattered, radius * ball, start))
 
-        variable = self.parts.constraint.to_variable(problem.clip(x + start), *_frame(problem))
+        variable = self.parts.constraint.to_variable(problem.clip(x + start), *frame(problem))
         no = jnp.bool_(False)
         lane = Lane(variable, self.parts.optimizer_init(variable), jnp.full_like(size, jnp.inf), no, no)
         lanes = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (self.parts.width, *jnp.shape(leaf))), lane)
@@ -197,7 +150,7 @@ class Descent(Method):
     def _step_lane(
         self, problem: Problem, chain: Chain, lane: Lane, c: jax.Array
     ) -> tuple[Lane, Probe, jax.Array, jax.Array]:
-        parts, plan, x, (low, high) = self.parts, self.plan, problem.x, _frame(problem)
+        parts, plan, x, (low, high) = self.parts, self.plan, problem.x, frame(problem)
         _, to_input, project = parts.constraint
         # Measuring from the variable's own origin leaves untouched values exact.
         origin = to_input(parts.constraint.to_variable(x, low, high), low, high)
@@ -220,7 +173,7 @@ class Descent(Method):
         (descent,) = pull_back(penalty_gradient + c * jnp.where(inside, gradient, 0))
         updates, optimizer = parts.optimizer_update(descent, lane.optimizer, lane.variable)
         if self.scaled_steps:
-            updates *= chain.size * _variable_per_input(problem, parts)
+            updates *= chain.size * variable_per_input(problem, parts)
         variable = project(lane.variable + updates, low, high)
 
         loss = penalty + c * parts.objective(probe.logits, problem.goal(probe.logits))
@@ -245,31 +198,3 @@ def _unit_ball(key: jax.Array, like: jax.Array) -> jax.Array:
     """Uniform in the ball: a point of the sphere two dimensions up, projected. `jax.random.ball` compiles slowly."""
     normal = jax.random.normal(key, (like.size + 2,), like.dtype)
     return (normal[2:] / jnp.linalg.norm(normal)).reshape(like.shape)
-
-
-def _frame(problem: Problem) -> tuple[jax.Array, jax.Array]:
-    """The bounds that a constraint sees: never empty, so that it may divide by their width."""
-    low, high = problem.setting.threat.low, problem.setting.threat.high
-    return low, jnp.where(high > low, high, low + 1 + jnp.abs(low))
-
-
-def _variable_per_input(problem: Problem, parts: Parts) -> jax.Array:
-    """How far the variable moves for a unit step of the input, at the centre of the box."""
-    low, high = _frame(problem)
-    centre = jnp.where(jnp.isfinite(high - low), (low + high) / 2, jnp.clip(0, low + 1, high - 1))
-    return jnp.abs(jax.jvp(lambda x: parts.constraint.to_variable(x, low, high), (centre,), (jnp.ones_like(low),))[1])
-
-
-def _usable_gradient(problem: Problem) -> jax.Array:
-    gradient = problem.clean.gradient
-    return jnp.where(problem.room(gradient) > 0, gradient, 0)
-
-
-def _linearised(problem: Problem) -> tuple[jax.Array, jax.Array]:
-    """The margin missing at the input, and its gradient. A zero gradient gives way to one that fits the box."""
-    logits, width = problem.clean.logits, problem.clean.high - problem.clean.low
-    shortfall, gradient = problem.goal(logits).shortfall(logits), _usable_gradient(problem)
-    shortfall = jnp.where((shortfall > 0) & jnp.isfinite(shortfall), shortfall, 1)
-    inward = jnp.where(problem.room(jnp.ones_like(width)) > width / 2, 1, -1)
-    stand_in = inward * 8 * shortfall * norms.ratio(width, jnp.sum(width**2), 1)
-    return shortfall, jnp.where(jnp.sum(gradient**2) > 0, gradient, stand_in)

@@ -7,8 +7,9 @@ from flax import struct
 
 from cw_jax.arguments import require_choice, require_count
 from cw_jax.attack import Attack, Task
-from cw_jax.attacks.descent import Descent, Plan
+from cw_jax.attacks.descent import Descent
 from cw_jax.attacks.parts import Parts
+from cw_jax.attacks.plan import Plan
 from cw_jax.constraints import Constraint
 from cw_jax.objectives import Objective
 from cw_jax.search import Search

@@ -10,8 +10,8 @@ from flax import struct
 from cw_jax import constraints, norms, objectives
 from cw_jax.arguments import require_choice, require_range
 from cw_jax.attack import Attack
-from cw_jax.attacks.descent import Anchor, Plan
 from cw_jax.attacks.paper import PaperAttack
+from cw_jax.attacks.plan import Anchor, Plan
 from cw_jax.problem import Probe, Problem
 from cw_jax.search import Search, bisection
 

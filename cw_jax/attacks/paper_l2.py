@@ -4,8 +4,8 @@ import optax
 
 from cw_jax import constraints, objectives
 from cw_jax.attack import Attack
-from cw_jax.attacks.descent import Plan
 from cw_jax.attacks.paper import PaperAttack
+from cw_jax.attacks.plan import Plan
 from cw_jax.search import Search, bisection
 
 

@@ -9,8 +9,8 @@ import optax
 from cw_jax import constraints, objectives
 from cw_jax.arguments import require_range
 from cw_jax.attack import Attack
-from cw_jax.attacks.descent import Anchor, Plan
 from cw_jax.attacks.paper import PaperAttack
+from cw_jax.attacks.plan import Anchor, Plan
 from cw_jax.problem import Probe, Problem
 from cw_jax.search import Search, bisection
 

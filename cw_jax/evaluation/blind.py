@@ -39,7 +39,7 @@ class LineSearch(Attack, Method):
     def init(self, problem: Problem) -> Ray:
         apart = jnp.sum((self.guides - problem.x).reshape(len(self.guides), -1) ** 2, 1)
         apart = jnp.where((self.classes == problem.clean.goal.label) | (apart == 0), jnp.inf, apart)
-        return self._begin(problem, jnp.resize(jnp.argsort(apart), GUIDED_RAYS), jnp.int32(0))
+        return self._begin(problem, jnp.resize(jnp.argsort(apart), (GUIDED_RAYS,)), jnp.int32(0))
 
     def step(self, problem: Problem, state: Ray) -> tuple[Ray, Probe, jax.Array]:
         along = jnp.where(state.step == 0, state.reached, (state.failed + state.reached) / 2)

@@ -110,7 +110,7 @@ def evaluate(
             raise ValueError(f"{title} has {len(given)} entries, where {count} are needed.")
     if surrogate is not None:
         Study.of(minimal(), surrogate, x, labels, settings)
-    passes = STEPS * classifier.draws.count if passes is None else passes
+    passes = STEPS * classifier.draws.per_pass if passes is None else passes
 
     closest, warnings = {}, []
     for norm in wanted:

@@ -56,7 +56,7 @@ def stack(images: Iterable[Image.Image], names: Sequence[str], size: int | None)
                 f"{name} is {width}×{height} but {names[0]} is {arrays[0].shape[1]}×{arrays[0].shape[0]}. "
                 "Give size, to scale and crop them all."
             )
-        arrays.append(np.atleast_3d(ImageOps.fit(image, (size, size)) if size else image))
+        arrays.append(np.atleast_3d(np.asarray(ImageOps.fit(image, (size, size)) if size else image)))
     return np.stack(np.broadcast_arrays(*arrays))
 
 

@@ -6,6 +6,7 @@ import os
 import zipfile
 import zlib
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -53,7 +54,7 @@ def load(path: str | os.PathLike[str]) -> Result:
                     f"{path} has format version {header['format_version']}. Upgrade cw_jax to read it."
                 )
             arrays = {name: file[name] for name in FIELDS}
-            settings = {name: file.get(name) for name in RECORD_ARRAYS}
+            settings: dict[str, Any] = {name: file.get(name) for name in RECORD_ARRAYS}
     except (ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise ValueError(f"{path} is not a whole cw_jax result: {error}") from error
     arrays["x"] = arrays["x"].astype(jnp.dtype(header["dtype"]))

@@ -62,7 +62,7 @@ class Classifier(struct.PyTreeNode):
                 dependent.update(map(id, equation.outvars))
                 parts = [equation, *(part for inner in jaxprs.nested(equation) for part in jaxprs.equations(inner))]
                 sizes += [math.prod(getattr(out.aval, "shape", ())) for part in parts for out in part.outvars]
-        return [size * self.draws.count for size in sizes]
+        return [size * self.draws.per_pass for size in sizes]
 
     def __call__(self, x: jax.Array, key: jax.Array) -> Outputs:
         outputs = sample(self.single, x[None], key, self.draws, self.draws.repeats if self.thorough else 1)
@@ -95,7 +95,7 @@ def sample(model: Traced, batch: jax.Array, key: jax.Array, draws: Draws, repeat
     """Outputs with leading axes (rows, draws). A lone logit z becomes the two classes [0, z]."""
     shape = model.program.jaxpr.invars[-1].aval.shape
     if draws.random:
-        keys = jax.random.bits(key, (repeats, draws.count, *shape), jnp.uint32)
+        keys = jax.random.bits(key, (repeats, draws.per_pass, *shape), jnp.uint32)
         group = jax.vmap(lambda key: model(batch, key))
         # Recomputing each group for the gradient keeps memory at that of one.
         grouped = jax.lax.map(jax.checkpoint(group), keys) if repeats > 1 else jax.vmap(group)(keys)

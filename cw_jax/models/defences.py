@@ -32,9 +32,9 @@ class Defended(struct.PyTreeNode):
 
 
 class Draws(NamedTuple):
-    """How a model is sampled: `count` draws a pass, and `repeats` times as many for a verdict."""
+    """How a model is sampled: `per_pass` draws a pass, and `repeats` times as many for a verdict."""
 
-    count: int
+    per_pass: int
     repeats: int
     success_rate: float
     random: bool

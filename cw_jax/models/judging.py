@@ -52,7 +52,7 @@ def fooled(outputs: Outputs, goal: Goal, draws: Draws) -> jax.Array:
 def _reliable(margins: jax.Array, draws: Draws) -> jax.Array:
     """A cautious estimate of the margin that the required share of draws reach."""
     count, rate = len(margins), draws.success_rate
-    errors = CONFIRM_ERRORS if count > draws.count or draws.repeats == 1 else SEARCH_ERRORS
+    errors = CONFIRM_ERRORS if count > draws.per_pass or draws.repeats == 1 else SEARCH_ERRORS
     z = NormalDist().inv_cdf(rate)
     normal = margins.mean() - (z + errors * math.sqrt((1 + z * z / 2) / count)) * margins.std(ddof=1)
     # The order statistic covers noise that is far from normal.

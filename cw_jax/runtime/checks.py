@@ -1,5 +1,6 @@
 """Errors for what a compiled attack could only report as `Status.INVALID`."""
 
+import jax.numpy as jnp
 import numpy as np
 
 from cw_jax.engine import Job, Row
@@ -45,7 +46,7 @@ def _like_probabilities(outputs: np.ndarray) -> bool:
 
 
 def _elsewhere(job: Job, rows: Row) -> np.ndarray:
-    point = np.random.default_rng(0).uniform(rows.clean.low[0], rows.clean.high[0])
+    point = jnp.asarray(np.random.default_rng(0).uniform(rows.clean.low[0], rows.clean.high[0]))
     return np.asarray(job.setting.model(point.astype(job.setting.threat.work_dtype), job.setting.key).logits)
 
 

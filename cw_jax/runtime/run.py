@@ -112,9 +112,7 @@ class _Run:
 def _inherit_settings() -> Any:
     """JAX's context managers are local to a thread."""
     contexts = [
-        (jax.default_device, jax.config.jax_default_device),
-        (jax.enable_x64, jax.config.jax_enable_x64),
-        (jax.default_matmul_precision, jax.config.jax_default_matmul_precision),
+        (context, context.value) for context in (jax.default_device, jax.enable_x64, jax.default_matmul_precision)
     ]
     return lambda: [context(value).__enter__() for context, value in contexts]
 

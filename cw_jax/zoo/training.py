@@ -39,7 +39,7 @@ def train(
     @jax.jit
     def step(weights: Any, momentum: Any, images: jax.Array, wanted: jax.Array, index: int) -> tuple[Any, Any]:
         def loss(weights: Any) -> jax.Array:
-            net = nnx.merge(graph, structure.unflatten(weights))
+            net = nnx.merge(graph, jax.tree.unflatten(structure, weights))
             logits = net(images, jax.random.fold_in(jax.random.key(seed), index))
             return optax.softmax_cross_entropy(logits / temperature, wanted).mean()
 
@@ -51,7 +51,7 @@ def train(
         order = shuffler.permutation(len(x))[: batches * BATCH].reshape(batches, BATCH)
         for index, rows in enumerate(order, start=epoch * batches):
             weights, momentum = step(weights, momentum, x[rows], wanted[rows], index)
-    return nnx.merge(graph, structure.unflatten(weights))
+    return nnx.merge(graph, jax.tree.unflatten(structure, weights))
 
 
 def distill(model: PaperNet, x: np.ndarray, labels: np.ndarray, temperature: float, **settings: Any) -> PaperNet:

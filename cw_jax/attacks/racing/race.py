@@ -52,7 +52,7 @@ class Candidate(NamedTuple):
 
 
 class Heat(NamedTuple):
-    index: jax.Array
+    number: jax.Array  # Of the candidate.
     candidate: Candidate  # At its best so far.
     length: jax.Array
     step: jax.Array
@@ -93,7 +93,7 @@ class Race(Method):
 
     def aim(self, problem: Problem, state: State) -> Aim:
         # The first candidate, and any that has got through the early stages, may take whichever class comes.
-        committed = (state.heat.index > 0) & (state.stage < 2) & (not problem.clean.goal.targeted)
+        committed = (state.heat.number > 0) & (state.stage < 2) & (not problem.clean.goal.targeted)
         return Aim(state.heat.walk.delta, state.heat.candidate.rival, committed)
 
     def absorb(self, problem: Problem, state: State, probe: Probe, shortfall_gradient: jax.Array) -> State:
@@ -105,7 +105,7 @@ class Race(Method):
         shortfall = jnp.where(jnp.isfinite(shortfall), shortfall, gap)
         best, delta = jnp.minimum(state.best, probe.distance), probe.point - problem.x
         noise = jnp.roll(heat.noise.ravel(), heat.step * NOISE_STRIDE).reshape(delta.shape)
-        bold = heat.index >= self._tame(problem)
+        bold = heat.number >= self._tame(problem)
         view = View(delta, shortfall, -shortfall_gradient, gap, best, noise, heat.step, heat.length, opening, bold)
 
         # The secant from the clean input needs no gradient, so misleading gradients cannot fool the ranking.
@@ -120,7 +120,7 @@ class Race(Method):
         return state._replace(heat=heat, spent=state.spent + 1, best=best)
 
     def regroup(self, problem: Problem, state: State, best: Probe) -> tuple[State, jax.Array]:
-        field = jax.tree.map(lambda all, one: all.at[state.heat.index].set(one), state.field, state.heat.candidate)
+        field = jax.tree.map(lambda all, one: all.at[state.heat.number].set(one), state.field, state.heat.candidate)
         runners, _, within = self._rules(problem, state.stage)
         follower = field.estimate[state.order[jnp.minimum(state.place + 1, len(state.order) - 1)]]
         promote = (state.place + 1 >= runners) | (follower > within * field.estimate.min())
