@@ -31,12 +31,22 @@ def _width(low: jax.Array, high: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(high - low), high - low, 1)
 
 
-clipped = Constraint(lambda x, low, high: x / _width(low, high), lambda v, low, high: v * _width(low, high))
+def _to_widths(x: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
+    return x / _width(low, high)
+
+
+def _from_widths(variable: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
+    return variable * _width(low, high)
+
+
+def _clip_to_box(variable: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
+    return jnp.clip(variable, _to_widths(low, low, high), _to_widths(high, low, high))
+
+
+clipped = Constraint(_to_widths, _from_widths)
 """The variable roams freely and only the model's input is clipped."""
 
-projected = clipped._replace(
-    project=lambda v, low, high: jnp.clip(v, low / _width(low, high), high / _width(low, high))
-)
+projected = Constraint(_to_widths, _from_widths, _clip_to_box)
 """The variable is clipped to the box after each step."""
 
 

@@ -55,7 +55,7 @@ def describe(part: Any) -> str:
     if isinstance(part, tuple):
         return f"{type(part).__name__}({', '.join(map(describe, part))})"
     if hasattr(part, "__qualname__"):
-        captured = sorted(set(_captured(part, depth=4)))
+        captured = sorted(set(_captured(part, depth=8)))
         return part.__qualname__.split(".<locals>")[0] + (f"[{', '.join(captured)}]" if captured else "")
     return repr(part)
 
