@@ -11,7 +11,11 @@ import cw_jax as cw
 from tests.known import MINIMA, PAPER, X, assert_close_above, assert_real, three_classes, two_classes
 
 OBJECTIVES = [f"f{number}" for number in range(1, 8)]
-SEARCHES = {"fixed": cw.search.fixed(3.0), "bisection": cw.search.bisection(), "parallel": cw.search.parallel(4, 3)}
+SEARCHES = {
+    "fixed": cw.search.fixed([0.2, 0.4, 3.0]),
+    "bisection": cw.search.bisection(),
+    "parallel": cw.search.parallel(4, 3),
+}
 
 
 def formulas(logits, winner, loser):

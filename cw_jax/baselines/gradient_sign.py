@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from cw_jax import norms
 from cw_jax.arguments import require_count, require_range
 from cw_jax.attack import Attack
 from cw_jax.baselines.baseline import Baseline, log_odds
@@ -89,7 +90,7 @@ class Iterative(GradientSign):
         alpha = jnp.minimum(self.step_size * _widest(problem), state.epsilon)
         delta = jnp.clip(probe.point + alpha * direction - problem.x, -state.epsilon, state.epsilon)
         # Kurakin et al.'s rule: enough steps to reach the edge of the ball, and a few more.
-        over = probe.met | (state.step >= 1.25 * state.epsilon / alpha + 4) | ~direction.any()
+        over = probe.met | (state.step >= 1.25 * norms.ratio(state.epsilon, alpha) + 4) | ~direction.any()
         interval = state.interval.after(jnp.minimum(probe.distance, state.epsilon), probe.met)
         again = Walk(problem.x, jnp.int32(0), interval.next_epsilon(state.epsilon), interval)
         onward = state._replace(point=problem.x + delta, step=state.step + 1)
