@@ -106,7 +106,7 @@ class TestInputsAreIndependent:
 
     def test_the_key_decides_the_noise(self):
         model, x = known.random_linear(0)
-        attack = cw.attacks.l2(restarts=4, steps=10)
+        attack = cw.attacks.minimal("l2", passes=100)
         same, other = attack(model, x, key=jax.random.PRNGKey(0)), attack(model, x, key=jax.random.key(1))
         assert np.array_equal(attack(model, x).x, same.x) and not np.array_equal(same.x, other.x)
 
