@@ -25,6 +25,7 @@ def accuracy(findings: Findings) -> Figure:
         axes.fill_between(budgets, low, high, step="post", alpha=0.2, linewidth=0)
         axes.set(xlabel=f"{norms.NAMES[norm]} budget", ylabel="accuracy", xlim=(0, budgets[-1]), ylim=(0, 1.02))
         axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.locator_params("x", nbins=5)
         axes.grid(alpha=0.3)
     return figure
 
