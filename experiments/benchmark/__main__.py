@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from cw_jax.norms import NAMES
 from experiments.benchmark import minimal_suites, paper_suites, subjects, workflow_suites
 
 SUITES = paper_suites.SUITES | minimal_suites.SUITES | workflow_suites.SUITES
@@ -16,7 +17,7 @@ class Bench:
 
     def __init__(self, arguments):
         self.models, self.out, self.scale, self.only = arguments.models, arguments.out, arguments.scale, arguments.only
-        self.budgets = arguments.budgets
+        self.budgets, self.norms = arguments.budgets, arguments.norms
         self.load = functools.cache(lambda name: subjects.load(name, arguments.models, arguments.data))
 
     def subjects(self, **counts):
@@ -35,6 +36,7 @@ def main():
     parser.add_argument("--only", nargs="+", metavar="MODEL", help="leave out all other models")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the number of inputs")
     parser.add_argument("--budgets", type=int, nargs="+", default=[100, 300, 1000], help="for the minimal suite")
+    parser.add_argument("--norms", nargs="+", choices=NAMES, default=list(NAMES), help="for the minimal suite")
     parser.add_argument("--out", type=Path, default=Path("results"), help="where tables and plots go")
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)

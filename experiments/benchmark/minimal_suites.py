@@ -25,7 +25,7 @@ def minimal(bench):
     """The score is the mean of distance over the least that any peer found, capped at 2."""
     rows = []
     for subject in bench.subjects(**INPUTS):
-        for norm in NAMES:
+        for norm in bench.norms:
             runs = {
                 (name, steps): theirs(peer, norm, subject)
                 for steps in PEER_STEPS

@@ -36,7 +36,7 @@ STEPS = {
 STAGES = {
     "l2": (Stage(1, 0.18, math.inf), Stage(0.55, 0.2, 1.6), Stage(0.25, 0.2, 1.2)),
     "linf": (Stage(1, 0.18, math.inf), Stage(0.55, 0.2, 1.6), Stage(0.25, 0.2, 1.2)),
-    "l1": (Stage(1, 0.18, math.inf), Stage(0.5, 0.15, 1.5), Stage(0.22, 0.3, 1.2)),
+    "l1": (Stage(1, 0.18, math.inf), Stage(0.5, 0.1, 1.2), Stage(0.3, 0.9, 1.8)),
     "l0": (Stage(1, 0.55, math.inf), Stage(0.6, 0.05, 1.6), Stage(0.4, 0.25, 4.0)),
 }
 SWAP_STAGES = (Stage(1, 0.18, math.inf), Stage(0.55, 0.15, 1.15), Stage(0.3, 0.06, 1.2))
