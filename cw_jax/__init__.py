@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from cw_jax import attacks, baselines, constraints, models, objectives, search
 from cw_jax.attack import Attack
 from cw_jax.evaluation.cases import Cases, target_cases
+from cw_jax.files.results import load, save
 from cw_jax.goal import Goal
 from cw_jax.record import VERSION as __version__
 from cw_jax.result import Result, Status
@@ -15,17 +16,15 @@ if TYPE_CHECKING:
     from cw_jax import plots, zoo
     from cw_jax.evaluation.evaluate import Evaluation, evaluate
     from cw_jax.files.data import load_data
-    from cw_jax.files.results import load, save, save_images
+    from cw_jax.files.png import save_images
 
 # These need matplotlib, Pillow or NNX, which are slow to import.
 _ON_FIRST_USE = {
     "Evaluation": "evaluation.evaluate",
     "evaluate": "evaluation.evaluate",
-    "load": "files.results",
     "load_data": "files.data",
     "plots": "plots",
-    "save": "files.results",
-    "save_images": "files.results",
+    "save_images": "files.png",
     "zoo": "zoo",
 }
 

@@ -64,6 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--bounds", nargs=2, type=float, default=(0.0, 1.0), metavar=("LOW", "HIGH"), help=bounds)
     add("--levels", type=int, help="values that an input can take; 0 for any (default: 256 for uint8 data, else 0)")
     add("--seed", type=int, default=0)
+    add("--checkpoint", type=Path, metavar="DIR", help="keeps finished work, so that the same command can resume")
     add("--overwrite", action="store_true", help="replace an earlier report in DIR")
     add("--quiet", action="store_true", help="show no progress bar")
     add("--traceback", action="store_true", help="show where an error came from")
@@ -106,6 +107,7 @@ def _evaluate(arguments: argparse.Namespace) -> int:
         bounds=(low, high),
         levels=levels or None,
         key=jax.random.key(arguments.seed),
+        checkpoint=arguments.checkpoint,
         progress=not arguments.quiet,
     )
     evaluation.save(arguments.out, overwrite=arguments.overwrite)

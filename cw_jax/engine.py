@@ -23,6 +23,8 @@ from cw_jax.tracing import Traced
 class Method(struct.PyTreeNode):
     """A search on one input, as a state machine."""
 
+    maps_lanes = False  # Whether `step` goes through `Layout.map_lanes`, so that devices can share one input.
+
     def lanes(self, classes: int) -> int:
         """Model passes per step."""
         return 1
@@ -48,7 +50,10 @@ class Job(struct.PyTreeNode):
     method: Method
     setting: Setting
     verifier: Traced
-    slots: int = struct.field(pytree_node=False)
+
+    @property
+    def slots(self) -> int:
+        return self.setting.layout.slots
 
 
 class Row(NamedTuple):

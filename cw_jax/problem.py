@@ -9,6 +9,7 @@ from flax import struct
 
 from cw_jax import norms
 from cw_jax.goal import Goal
+from cw_jax.layout import Layout
 from cw_jax.models.classifier import Classifier
 from cw_jax.models.judging import effective_logits
 from cw_jax.threat import Inputs, Threat
@@ -23,6 +24,7 @@ class Setting(struct.PyTreeNode):
     threat: Threat
     key: jax.Array
     norm: str = struct.field(pytree_node=False)
+    layout: Layout = struct.field(pytree_node=False, default=Layout())
 
     def draw_key(self, tick: jax.Array | int) -> jax.Array:
         """For a random model's draws: a stream apart from the attack's own noise."""

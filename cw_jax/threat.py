@@ -39,6 +39,11 @@ class Threat(struct.PyTreeNode):
     def model_dtype(self) -> np.dtype:
         return self.dtype if jnp.issubdtype(self.dtype, jnp.floating) else self.work_dtype
 
+    @property
+    def example(self) -> jax.ShapeDtypeStruct:
+        """One input, as the model receives it."""
+        return jax.ShapeDtypeStruct(self.low.shape, self.model_dtype)
+
     def outside(self, x: Any) -> Any:
         """Values that break the bounds. Like the next two, this works on NumPy arrays without touching JAX."""
         # A value on a bound may have been rounded outward where the bound was rounded inward.

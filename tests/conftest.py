@@ -1,4 +1,3 @@
-import itertools
 import os
 
 import jax
@@ -11,8 +10,6 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # The tests compile hundreds of programs and run each for milliseconds.
 jax.config.update("jax_disable_most_optimizations", True)
 pytest.register_assert_rewrite("tests.known")
-
-TESTS_RUN = itertools.count(1)
 
 
 @pytest.fixture(scope="session")
@@ -27,11 +24,3 @@ def share_compiled_programs(tmp_path_factory, worker_id):
         "jax_compilation_cache_dir", str((folder if worker_id == "master" else folder.parent) / "programs")
     )
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-
-
-@pytest.fixture(autouse=True)
-def release_compiled_programs():
-    """Each program holds hundreds of memory mappings, and Linux allows a process only 65,530."""
-    yield
-    if next(TESTS_RUN) % 60 == 0:
-        jax.clear_caches()

@@ -98,6 +98,19 @@ def assert_real(result, model, x, bounds=(0, 1), confidence=0):
     np.testing.assert_allclose(result.distance, np.linalg.norm(delta, ORDERS[result.norm], axis=1), rtol=1e-4)
 
 
+def observed(model, note):
+    """The model, telling `note` how many rows each of its passes holds."""
+
+    def count(x):
+        note(x[..., 0].size)
+        return np.zeros_like(x)
+
+    def zeros(x):
+        return jax.pure_callback(count, x, jax.lax.stop_gradient(x), vmap_method="broadcast_all")
+
+    return lambda x: model(x + zeros(x))
+
+
 @contextlib.contextmanager
 def compilations():
     """Collects one entry for each program that XLA compiles."""

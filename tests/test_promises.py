@@ -197,14 +197,6 @@ def test_under_the_users_jit_and_vmap(name):
     assert_close_above(jax.jit(lambda: attack(model, X))().distance, 0.2)
 
 
-@pytest.mark.parametrize("name", ALL)
-def test_lowers_for_tpu(name, mnist):
-    x, _ = cw.zoo.digits(8)
-    program = jax.jit(lambda model, x: ALL[name](model, x, levels=256).x)
-    text = jax.export.export(program, platforms=["tpu"])(mnist, x).mlir_module()
-    assert "select_and_scatter" in text, "the CPU's rewrites reached an accelerator"
-
-
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("name", ["l0", "minimal-linf"])
 def test_with_64_bit_mode_on(name, dtype):

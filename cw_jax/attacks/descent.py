@@ -4,6 +4,7 @@ Each restart is a chain of rounds with one lane per value of c, and moves on wit
 A `Plan` supplies what is particular to a norm.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -47,7 +48,17 @@ class Chain(NamedTuple):
     over: jax.Array
 
 
+class Footing(NamedTuple):
+    """What a lane needs to know of its chain."""
+
+    stage: Any
+    size: jax.Array
+    step: jax.Array
+
+
 class Descent(Method):
+    maps_lanes = True
+
     parts: Parts
     plan: Plan
     steps: int
@@ -85,7 +96,12 @@ class Descent(Method):
         )
 
     def step(self, problem: Problem, state: Chain) -> tuple[Chain, Probe, jax.Array]:
-        chains, probes = jax.vmap(lambda chain: self._step_chain(problem, chain))(state)
+        width = self.parts.width
+        footings = jax.tree.map(lambda leaf: jnp.repeat(leaf, width, 0), Footing(state.stage, state.size, state.step))
+        lanes, c = jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), (state.lanes, state.c))
+        stepped = problem.setting.layout.map_lanes(functools.partial(self._step_lane, problem), footings, lanes, c)
+        stepped = jax.tree.map(lambda leaf: leaf.reshape(self.restarts, width, *leaf.shape[1:]), stepped)
+        chains, probes = jax.vmap(self._absorb)(state, *stepped), stepped[1]
         return chains, probes, chains.due.any()
 
     def regroup(self, problem: Problem, state: Chain, best: Probe) -> tuple[Chain, jax.Array]:
@@ -131,10 +147,7 @@ class Descent(Method):
         lanes = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (self.parts.width, *jnp.shape(leaf))), lane)
         return chain._replace(lanes=lanes, size=size, step=jnp.int32(0), starts=chain.starts + 1, due=no)
 
-    def _step_chain(self, problem: Problem, chain: Chain) -> tuple[Chain, Probe]:
-        lanes, probes, gradients, slopes = jax.vmap(lambda lane, c: self._step_lane(problem, chain, lane, c))(
-            chain.lanes, chain.c
-        )
+    def _absorb(self, chain: Chain, lanes: Lane, probes: Probe, gradients: jax.Array, slopes: jax.Array) -> Chain:
         found, lane = closest(probes), jnp.argmin(probes.distance) if self.parts.width > 1 else 0
         improved = found.distance < chain.anchor.distance
         anchor = Anchor(found.point, found.distance, gradients[lane], slopes[lane])
@@ -145,10 +158,10 @@ class Descent(Method):
         blind = (chain.step == 0) & (chain.starts < BLIND_STARTS) & jnp.isinf(anchor.distance) & ~gradients.any()
         blind &= ~chain.has_gradient
         due = (due | blind) & ~chain.over
-        return chain._replace(lanes=lanes, anchor=anchor, step=chain.step + 1, blind=blind, due=due), probes
+        return chain._replace(lanes=lanes, anchor=anchor, step=chain.step + 1, blind=blind, due=due)
 
     def _step_lane(
-        self, problem: Problem, chain: Chain, lane: Lane, c: jax.Array
+        self, problem: Problem, chain: Footing, lane: Lane, c: jax.Array
     ) -> tuple[Lane, Probe, jax.Array, jax.Array]:
         parts, plan, x, (low, high) = self.parts, self.plan, problem.x, frame(problem)
         _, to_input, project = parts.constraint

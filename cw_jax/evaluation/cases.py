@@ -49,10 +49,10 @@ def target_cases(
     Without `labels`, the model's own prediction is the class left out. `settings` go to `cw.run`.
     """
     study = Study.of(attack, model, x, labels, settings)
-    inputs, job, classes = study.inputs, study.job, study.job.setting.model.classes
+    inputs, setting, classes = study.inputs, study.setting, study.setting.model.classes
     labels = study.outputs().argmax(1) if inputs.label is None else inputs.label
 
-    random = np.random.default_rng(np.asarray(jax.random.key_data(job.setting.key)))
+    random = np.random.default_rng(np.asarray(jax.random.key_data(setting.key)))
     count = min(require_count("sample", sample), classes - 1)
     offsets = np.sort([random.choice(classes - 1, count, replace=False) for _ in labels])
     targets = offsets + (offsets >= labels[:, None])
@@ -62,7 +62,7 @@ def target_cases(
     every = jax.tree.map(
         lambda *parts: np.concatenate(parts).reshape(len(labels), count, *parts[0].shape[1:]), *results
     )
-    record = Record.of(attack, job.setting.threat, inputs, job.setting.key)
+    record = Record.of(attack, setting.threat, inputs, setting.key)
 
     def pick(columns: np.ndarray) -> Result:
         return jax.tree.map(lambda leaf: leaf[np.arange(len(labels)), columns], every).with_record(record)

@@ -92,7 +92,7 @@ def evaluate(
         surrogate: An undefended model for the same task. Examples that transfer from it should not beat the attack.
         class_names: For the report, in the order of the model's outputs.
         names: For the report, one for each input.
-        **settings: For `cw.run`: bounds, levels, mask, confidence, channel_axis, key, chunk_size, progress.
+        **settings: For `cw.run`, such as bounds, levels, mask, checkpoint and progress.
     """
     wanted = list(
         dict.fromkeys([*([norms] if isinstance(norms, str) else norms), *(attack.norm for attack in attacks)])
@@ -101,7 +101,7 @@ def evaluate(
         raise ValueError("evaluate needs the true labels and at least one norm.")
     require_room(getattr(x, "shape", ()))
     study, *_ = [Study.of(minimal(norm), model, x, labels, settings) for norm in wanted]
-    classifier = study.job.setting.model
+    classifier = study.setting.model
     for title, given, count in (
         ("class_names", class_names, classifier.classes),
         ("names", names, len(study.inputs.x)),

@@ -7,7 +7,6 @@ from matplotlib.ticker import PercentFormatter
 
 from cw_jax import norms, plots
 from cw_jax.evaluation.findings import Findings
-from cw_jax.result import Status
 
 CURVE_POINTS = 400
 
@@ -30,9 +29,7 @@ def accuracy(findings: Findings) -> Figure:
     return figure
 
 
-def closest(findings: Findings, norm: str, count: int = 8) -> Figure:
-    result = findings.results[norm]
-    found = np.flatnonzero(result.status == Status.FOUND)
-    rows = found[np.argsort(result.distance[found])][:count]
+def closest(findings: Findings, norm: str) -> Figure:
+    result, rows = findings.results[norm], findings.closest_rows(norm)
     chosen = jax.tree.map(lambda leaf: leaf[rows], result).with_record(result.record)
     return plots.examples(findings.x[rows], chosen, class_names=findings.class_names)

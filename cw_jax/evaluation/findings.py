@@ -75,6 +75,11 @@ class Findings:
         ticks = MaxNLocator(6, steps=[1, 2, 5, 10], integer=norm == "l0").tick_values(0, found.max())
         return [float(f"{tick:.6g}") for tick in ticks if tick >= 0]
 
+    def closest_rows(self, norm: str, count: int = 8) -> np.ndarray:
+        result = self.results[norm]
+        found = np.flatnonzero(result.status == Status.FOUND)
+        return found[np.argsort(result.distance[found])][:count]
+
     def class_name(self, index: int) -> str:
         return str(self.class_names[index]) if self.class_names is not None else str(index)
 

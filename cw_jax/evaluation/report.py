@@ -4,25 +4,22 @@ import base64
 import io
 
 import jinja2
-import numpy as np
 from matplotlib.figure import Figure
 
 from cw_jax import norms, plots
 from cw_jax.evaluation import figures, tables
 from cw_jax.evaluation.findings import Accuracy, Findings
-from cw_jax.result import Status
 
 
 def page(findings: Findings) -> str:
     def section(norm: str) -> dict[str, object]:
-        result = findings.results[norm]
-        found = np.flatnonzero(result.status == Status.FOUND)
-        drawable = found.size > 0 and plots.are_images(findings.x)
+        result, rows = findings.results[norm], findings.closest_rows(norm)
+        drawable = rows.size > 0 and plots.are_images(findings.x)
         return {
             "norm": norm,
             "title": norms.NAMES[norm],
             "result": result,
-            "closest": found[np.argsort(result.distance[found])][:8],
+            "closest": rows,
             "picture": _png(figures.closest(findings, norm)) if drawable else None,
             "threat_model": tables.threat_model(result),
         }

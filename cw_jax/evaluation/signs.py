@@ -13,7 +13,7 @@ from cw_jax import norms
 from cw_jax.attacks import minimal
 from cw_jax.evaluation.blind import LineSearch
 from cw_jax.evaluation.study import Study, merged
-from cw_jax.models.classifier import Model
+from cw_jax.models.classifier import Classifier, Model
 from cw_jax.problem import Problem, Setting
 from cw_jax.result import Result, Status
 from cw_jax.threat import Inputs
@@ -33,7 +33,7 @@ class Sign(NamedTuple):
 
 def model_signs(study: Study, correct: np.ndarray) -> list[Sign]:
     """Signs that do not depend on the norm."""
-    signs, setting = [], study.job.setting
+    signs, setting = [], study.setting
     chance = 1 / setting.model.classes
     if correct.mean() <= chance + min(0.1, chance):
         finding = f"Clean accuracy is {correct.mean():.1%}, and guessing gives {chance:.1%}."
@@ -60,8 +60,7 @@ def model_signs(study: Study, correct: np.ndarray) -> list[Sign]:
                 "Return logits, not probabilities, and wrap any step without a gradient in cw.models.bpda.",
             )
         )
-    again = Study.of(minimal(), study.model, sample.x, None, study.settings | {"mask": None, "confidence": 0})
-    again = study._replace(job=study.job.replace(setting=setting.replace(model=again.job.setting.model)))
+    again = study._replace(setting=setting.replace(model=Classifier.of(study.model, setting.threat.example)))
     first, second = study.outputs(rows), again.outputs(rows)
     if not np.allclose(first, second, rtol=0, atol=1e-5 * np.ptp(first[np.isfinite(first)]), equal_nan=True):
         signs.append(
@@ -105,7 +104,7 @@ def attack_signs(study: Study, result: Result, passes: int, surrogate: Model | N
 
     original, rows = result, _spread(attacked, SAMPLE)
     guides = _spread(np.arange(len(result.x)), SAMPLE)
-    work = study.job.setting.threat.work_dtype
+    work = study.setting.threat.work_dtype
     rivals = {
         "Noise or a line search": LineSearch(study.inputs.x[guides].astype(work), result.label[guides], 1.0, 3, norm)
     }

@@ -1,13 +1,17 @@
 """One model, data set and threat model, on which several attacks are run."""
 
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from cw_jax.attack import Attack, Options, prepare
-from cw_jax.engine import Job
+from cw_jax.attack import Attack, Call, Options
+from cw_jax.layout import best_lanes
 from cw_jax.models.classifier import Model
+from cw_jax.problem import Setting
 from cw_jax.result import Result, Status
 from cw_jax.runtime.checks import check_inputs
 from cw_jax.runtime.run import run
@@ -17,8 +21,9 @@ from cw_jax.threat import Inputs
 class Study(NamedTuple):
     model: Model
     inputs: Inputs
-    job: Job
+    setting: Setting
     settings: dict[str, Any]  # For `run`.
+    runs: Iterator[int]  # Numbers the runs, each of which has a checkpoint of its own.
 
     @classmethod
     def of(cls, attack: Attack, model: Model, x: Any, labels: Any, settings: dict[str, Any]) -> "Study":
@@ -26,18 +31,18 @@ class Study(NamedTuple):
         if "targets" in settings:
             raise TypeError("Give labels, the true classes, and not targets.")
         options: Any = {name: value for name, value in settings.items() if name in Options.__annotations__}
-        job, inputs = prepare(attack, model, x, labels, options)
-        job = job.replace(setting=job.setting.replace(threat=jax.device_get(job.setting.threat)))
-        inputs = jax.device_get(inputs)
-        check_inputs(job, inputs)
-        if len(inputs.x) == 0:
+        call = Call.on_host(attack, model, x, labels, options)
+        check_inputs(call.setting, call.inputs)
+        if len(call.inputs.x) == 0:
             raise ValueError("There are no inputs.")
-        return cls(model, inputs, job, settings)
+        return cls(model, call.inputs, call.setting, settings, itertools.count(1))
 
     def attack(self, attack: Attack, rows: np.ndarray | slice = slice(None), **changes: Any) -> Result:
         """Run on these rows. `changes` override the settings; `targets` take the place of the labels."""
         chosen = jax.tree.map(lambda leaf: leaf[rows], self.inputs)
         labels = None if "targets" in changes else chosen.label
+        if (folder := self.settings.get("checkpoint")) is not None:
+            changes = {"checkpoint": Path(folder, f"run-{next(self.runs)}")} | changes
         return run(
             attack,
             self.model,
@@ -48,14 +53,14 @@ class Study(NamedTuple):
 
     def outputs(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
         """The model's logits on these clean rows, averaged over draws."""
-        x = self.inputs.x[rows].astype(self.job.setting.threat.work_dtype)
-        size = self.job.slots
+        x = self.inputs.x[rows].astype(self.setting.threat.work_dtype)
+        size = min(best_lanes(self.setting.model, None), len(self.inputs.x))
         blocks = np.resize(x, (-(-len(x) // size), size, *x.shape[1:]))
-        return np.concatenate([_mean_logits(self.job.setting, block) for block in blocks])[: len(x)]
+        return np.concatenate([_mean_logits(self.setting, block) for block in blocks])[: len(x)]
 
 
 @jax.jit
-def _mean_logits(setting: Any, x: jax.Array) -> jax.Array:
+def _mean_logits(setting: Setting, x: jax.Array) -> jax.Array:
     return jax.vmap(lambda row: setting.model(row, setting.key).logits.mean(0))(x)
 
 

@@ -3,15 +3,15 @@
 import jax.numpy as jnp
 import numpy as np
 
-from cw_jax.engine import Job, Row
+from cw_jax.problem import Clean, Setting
 from cw_jax.result import Result, Status
 from cw_jax.threat import Inputs, Threat
 
 VALUES_AT_ONCE = 2**22  # The data may be a memory map larger than memory.
 
 
-def check_inputs(job: Job, inputs: Inputs) -> None:
-    threat, classes = job.setting.threat, job.setting.model.classes
+def check_inputs(setting: Setting, inputs: Inputs) -> None:
+    threat, classes = setting.threat, setting.model.classes
     _check_bounds(threat)
     if inputs.label is not None and (bad := (inputs.label < 0) | (inputs.label >= classes)).any():
         raise ValueError(
@@ -25,16 +25,16 @@ def check_inputs(job: Job, inputs: Inputs) -> None:
         _check_values(threat, inputs.x[first : first + rows].astype(threat.work_dtype), first)
 
 
-def check_model(job: Job, rows: Row, unattacked: Result, count: int) -> None:
+def check_model(setting: Setting, clean: Clean, unattacked: Result) -> None:
     """`unattacked` is the verdict on the clean inputs, which compares the model on a batch and on each row alone."""
-    if np.any(np.asarray(unattacked.status)[:count] == Status.INVALID):
+    if np.any(unattacked.status == Status.INVALID):
         raise ValueError(
             "The model gives other logits for the same input in a batch than alone. Either it mixes the rows of a "
             "batch (batch norm in training mode, or subtracting a batch mean): use fixed statistics. Or it is random "
             "(live dropout): switch that off, or wrap it in cw.models.eot if the randomness is a defence."
         )
     # Logits can sum to 1 by chance, so look at some other point before refusing them.
-    if _like_probabilities(np.asarray(rows.clean.logits)[:count]) and _like_probabilities(_elsewhere(job, rows)):
+    if _like_probabilities(clean.logits) and _like_probabilities(_elsewhere(setting, clean)):
         raise ValueError(
             "The model's outputs are non-negative and sum to 1, like a softmax, whose gradients vanish and would "
             "make it look robust. Return the logits instead."
@@ -45,9 +45,9 @@ def _like_probabilities(outputs: np.ndarray) -> bool:
     return bool(outputs.min() >= 0 and np.allclose(outputs.sum(-1), 1, atol=1e-5))
 
 
-def _elsewhere(job: Job, rows: Row) -> np.ndarray:
-    point = jnp.asarray(np.random.default_rng(0).uniform(rows.clean.low[0], rows.clean.high[0]))
-    return np.asarray(job.setting.model(point.astype(job.setting.threat.work_dtype), job.setting.key).logits)
+def _elsewhere(setting: Setting, clean: Clean) -> np.ndarray:
+    point = jnp.asarray(np.random.default_rng(0).uniform(clean.low[0], clean.high[0]))
+    return np.asarray(setting.model(point.astype(setting.threat.work_dtype), setting.key).logits)
 
 
 def _check_bounds(threat: Threat) -> None:

@@ -1,7 +1,8 @@
 """The paper's nets, their training, and the bundled weights and digits."""
 
+from cw_jax.zoo.inception import inception_v3
 from cw_jax.zoo.nets import PaperNet
-from cw_jax.zoo.store import digits, load
-from cw_jax.zoo.training import distill, train
+from cw_jax.zoo.store import digits, load, save
+from cw_jax.zoo.training import accuracy, distill, train
 
-__all__ = ["PaperNet", "digits", "distill", "load", "train"]
+__all__ = ["PaperNet", "accuracy", "digits", "distill", "inception_v3", "load", "save", "train"]

@@ -3,6 +3,8 @@
 import jax
 from flax import nnx
 
+CLASSES = 10
+
 
 class PaperNet(nnx.Module):
     """Two blocks of (convolution, convolution, max pool), then three dense layers.
@@ -20,7 +22,12 @@ class PaperNet(nnx.Module):
         self.conv4 = nnx.Conv(2 * filters, 2 * filters, (3, 3), padding="VALID", rngs=rngs)
         self.dense1 = nnx.Linear(pooled_side**2 * 2 * filters, hidden, rngs=rngs)
         self.dense2 = nnx.Linear(hidden, hidden, rngs=rngs)
-        self.dense3 = nnx.Linear(hidden, 10, rngs=rngs)
+        self.dense3 = nnx.Linear(hidden, CLASSES, rngs=rngs)
+
+    @classmethod
+    def cifar10(cls, *, rngs: nnx.Rngs) -> "PaperNet":
+        """The wider net, for 32 × 32 colour images."""
+        return cls(32, 3, 64, 256, rngs=rngs)
 
     def __call__(self, x: jax.Array, dropout_key: jax.Array | None = None) -> jax.Array:
         """Logits for a batch. Dropout is applied only when a key for it is given."""

@@ -1,11 +1,17 @@
-"""The nets and digits that ship with the package, and the files that hold them."""
+"""The nets and digits that ship with the package, and the files that hold a net."""
 
+import io
+import math
+import os
+import zipfile
+import zlib
 from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from cw_jax.files import atomic
 from cw_jax.zoo.nets import PaperNet
 
 BUNDLED = Path(__file__).parent / "bundled"
@@ -13,19 +19,32 @@ NAMES = ("mnist", "mnist-distilled")
 FORMAT_VERSION = 1
 
 
-def load(name: str) -> PaperNet:
-    """The bundled net of this name: "mnist", or "mnist-distilled" (temperature 100)."""
-    if name not in NAMES:
-        raise ValueError(f"No bundled net is called {name!r}. Choose from: {', '.join(NAMES)}.")
-    graph, weights = nnx.split(nnx.eval_shape(lambda: PaperNet(rngs=nnx.Rngs(0))))
-    with np.load(BUNDLED / f"{name}.npz") as file:
-        return nnx.merge(graph, nnx.map_state(lambda path, _: nnx.Param(jnp.asarray(file[_name(path)])), weights))
+def load(name: str | os.PathLike[str]) -> PaperNet:
+    """The bundled net "mnist" or "mnist-distilled" (temperature 100), or the net that `save` wrote to this path."""
+    path = BUNDLED / f"{name}.npz" if name in NAMES else Path(name)
+    if not path.is_file():
+        raise ValueError(f"{str(name)!r} is neither a file nor a bundled net. Those are: {', '.join(NAMES)}.")
+    try:
+        with path.open("rb") as handle, np.lib.npyio.NpzFile(handle) as file:
+            if file["format_version"] > FORMAT_VERSION:
+                raise NotImplementedError(f"{path} has format version {file['format_version']}. Upgrade cw_jax.")
+            (channels, filters), (features, hidden) = file["conv1/kernel"].shape[2:], file["dense1/kernel"].shape
+            side = 4 * math.isqrt(features // (2 * filters)) + 12
+            net = nnx.eval_shape(lambda: PaperNet(side, channels, filters, hidden, rngs=nnx.Rngs(0)))
+            graph, weights = nnx.split(net)
+            return nnx.merge(graph, nnx.map_state(lambda path, _: nnx.Param(jnp.asarray(file[_name(path)])), weights))
+    except (ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise ValueError(f"{path} is not a whole cw_jax net: {error}") from error
 
 
-def bundle(name: str, model: PaperNet) -> None:
-    """Replace the bundled net of this name."""
+def save(path: str | os.PathLike[str], model: PaperNet) -> None:
+    """Write the net's weights to an .npz file, replacing any there only once the new one is whole."""
+    if not isinstance(model, PaperNet):
+        raise TypeError(f"save takes a path and then a PaperNet; got {type(model).__name__}.")
     arrays = {_name(path): np.asarray(weight[...]) for path, weight in nnx.to_flat_state(nnx.state(model))}
-    np.savez(BUNDLED / f"{name}.npz", allow_pickle=False, format_version=FORMAT_VERSION, **arrays)
+    file = io.BytesIO()
+    np.savez(file, allow_pickle=False, format_version=FORMAT_VERSION, **arrays)
+    atomic.write(path, file.getvalue())
 
 
 def digits(count: int = 1000) -> tuple[np.ndarray, np.ndarray]:

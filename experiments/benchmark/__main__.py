@@ -7,9 +7,9 @@ from pathlib import Path
 import pandas as pd
 
 from cw_jax.norms import NAMES
-from experiments.benchmark import minimal_suites, paper_suites, subjects, workflow_suites
+from experiments.benchmark import accelerator_suites, minimal_suites, paper_suites, subjects, workflow_suites
 
-SUITES = paper_suites.SUITES | minimal_suites.SUITES | workflow_suites.SUITES
+SUITES = paper_suites.SUITES | minimal_suites.SUITES | workflow_suites.SUITES | accelerator_suites.SUITES
 
 
 class Bench:
@@ -35,8 +35,8 @@ def main():
     parser.add_argument("--data", type=Path, help="a folder holding cifar10.npz")
     parser.add_argument("--only", nargs="+", metavar="MODEL", help="leave out all other models")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the number of inputs")
-    parser.add_argument("--budgets", type=int, nargs="+", default=[100, 300, 1000], help="for the minimal suite")
-    parser.add_argument("--norms", nargs="+", choices=NAMES, default=list(NAMES), help="for the minimal suite")
+    parser.add_argument("--budgets", type=int, nargs="+", default=[100, 300, 1000], help="for minimal and time_to_peer")
+    parser.add_argument("--norms", nargs="+", choices=NAMES, default=list(NAMES), help="for minimal and time_to_peer")
     parser.add_argument("--out", type=Path, default=Path("results"), help="where tables and plots go")
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)

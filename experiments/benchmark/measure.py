@@ -12,6 +12,7 @@ import cw_jax as cw
 
 DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
 ORDERS = {"l2": 2, "linf": np.inf, "l1": 1}
+OPTIONS = {"progress": False, "channel_axis": None}  # The peers count values in L0, not pixels.
 
 
 @dataclasses.dataclass
@@ -55,17 +56,19 @@ class CompileClock:
         return total
 
 
+def compile_ahead(attack, subject, targeted=False, **options):
+    """A call that ends at once, with every goal already met."""
+    met = {"targets" if targeted else "labels": (subject.predictions(subject.x) + (not targeted)) % 10}
+    cw.run(attack, subject.flax, subject.x, **met, **OPTIONS | options)
+
+
 def ours(attack, subject, targets=None, **options):
-    """Time `cw.run`. A first call that ends at once, with every goal already met, does the compiling."""
-    goal = "labels" if targets is None else "targets"
-    options = {"progress": False, "channel_axis": None, **options}  # The peers count values in L0, not pixels.
-    predicted = subject.predictions(subject.x)
+    """Time `cw.run`, with compiling apart."""
     with CompileClock() as clock:
-        met = {goal: (predicted + (targets is None)) % 10}
-        cw.run(attack, subject.flax, subject.x, **met, **options)
+        compile_ahead(attack, subject, targets is not None, **options)
     began = time.perf_counter()
-    wanted = {goal: subject.labels if targets is None else targets}
-    result = cw.run(attack, subject.flax, subject.x, **wanted, **options)
+    wanted = {"labels": subject.labels} if targets is None else {"targets": targets}
+    result = cw.run(attack, subject.flax, subject.x, **wanted, **OPTIONS | options)
     seconds = time.perf_counter() - began
     if not _fooled(subject, _tensor(result.x), targets)[result.success].all():
         raise AssertionError("A reported success does not hold on PyTorch's copy of the model.")
@@ -86,6 +89,17 @@ def theirs(peer, norm, subject, targets=None):
     distance = np.sum(np.abs(delta) > 1e-4, 1) if norm == "l0" else np.linalg.norm(delta, ORDERS[norm], axis=1)
     distance = np.where(_fooled(subject, adversarial.to(DEVICE), targets), distance, np.inf)
     return Measurement(distance, sum(rows) / len(x), seconds)
+
+
+def score(run, rivals):
+    """The mean of distance over the least that any rival found, capped at 2."""
+    envelope = np.min([rival.distance for rival in rivals], 0)
+    return np.where(np.isfinite(run.distance), np.minimum(run.distance / envelope, 2), 2).mean()
+
+
+def timed(function):
+    began = time.perf_counter()
+    return jax.block_until_ready(function()), time.perf_counter() - began
 
 
 def pytorch_pass(subject, memory_format):

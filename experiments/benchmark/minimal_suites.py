@@ -2,14 +2,13 @@
 
 import dataclasses
 
-import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
 import cw_jax as cw
 from cw_jax.norms import NAMES
 from experiments.benchmark import peers
-from experiments.benchmark.measure import ours, theirs
+from experiments.benchmark.measure import ours, score, theirs
 
 INPUTS = {
     "mnist_smallcnn_regular": 48,
@@ -22,7 +21,6 @@ PEER_STEPS = (100, 1000)
 
 
 def minimal(bench):
-    """The score is the mean of distance over the least that any peer found, capped at 2."""
     rows = []
     for subject in bench.subjects(**INPUTS):
         for norm in bench.norms:
@@ -31,14 +29,13 @@ def minimal(bench):
                 for steps in PEER_STEPS
                 for name, peer in peers.strongest(norm, steps).items()
             }
-            envelope = np.min([run.distance for run in runs.values()], 0)
+            rivals = list(runs.values())
             runs |= {
                 ("cw_jax", passes): ours(cw.attacks.minimal(norm, passes=passes), subject) for passes in bench.budgets
             }
             for (name, budget), run in runs.items():
-                score = np.where(np.isfinite(run.distance), np.minimum(run.distance / envelope, 2), 2).mean()
-                rows.append({"model": subject.name, "norm": norm, "attack": name, "budget": budget, "score": score})
-                rows[-1] |= run.cells()
+                rows.append({"model": subject.name, "norm": norm, "attack": name, "budget": budget})
+                rows[-1] |= {"score": score(run, rivals), **run.cells()}
                 yield rows[-1]
     plot(pd.DataFrame(rows)).savefig(bench.out / "minimal.png", dpi=80)
 

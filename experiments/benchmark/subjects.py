@@ -3,6 +3,7 @@
 import dataclasses
 from pathlib import Path
 
+import jax
 import numpy as np
 import torch
 from flax import nnx
@@ -22,13 +23,18 @@ class Subject:
     labels: np.ndarray
 
     def predictions(self, x):
-        return np.asarray(nnx.jit(lambda net, x: net(x).argmax(-1))(self.flax, x))
+        return np.asarray(_classify(self.flax, x))
 
     def correct(self, count, start=0):
         """The subject with only the first `count` correctly classified inputs from index `start` on."""
         x, labels = self.x[start : start + 2 * count + 8], self.labels[start : start + 2 * count + 8]
         rows = np.flatnonzero(self.predictions(x) == labels)[:count]
         return dataclasses.replace(self, x=x[rows], labels=labels[rows])
+
+
+@jax.jit
+def _classify(net, x):
+    return net(x).argmax(-1)
 
 
 def load(name, models: Path | None, data: Path | None):

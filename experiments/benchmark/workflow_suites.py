@@ -2,10 +2,8 @@
 
 import dataclasses
 import functools
-import time
 from unittest import mock
 
-import jax
 import numpy as np
 import torch
 
@@ -13,12 +11,7 @@ import cw_jax as cw
 from cw_jax.evaluation.evaluate import STEPS
 from cw_jax.evaluation.study import Study
 from experiments.benchmark import peers
-from experiments.benchmark.measure import DEVICE, ours, pytorch_pass, theirs
-
-
-def timed(function):
-    began = time.perf_counter()
-    return jax.block_until_ready(function()), time.perf_counter() - began
+from experiments.benchmark.measure import DEVICE, ours, pytorch_pass, theirs, timed
 
 
 def evaluate(bench):

@@ -1,0 +1,34 @@
+"""Adversarial examples as PNG files."""
+
+import io
+import os
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from cw_jax.files import atomic
+from cw_jax.plots import channels_last
+from cw_jax.result import Result
+
+
+def save_images(folder: str | os.PathLike[str], result: Result) -> list[Path]:
+    """Write each success as `<row>.png`, with the bounds mapped to 0 and 255. Existing files are never replaced.
+
+    Only results that 8 bits hold exactly are taken, since rounding would undo any other.
+    """
+    x, record = np.asarray(result.x), result.record
+    if x.dtype != np.uint8:
+        if record is None or record.levels is None or np.any(255 % (np.asarray(record.levels) - 1)):
+            raise ValueError("Rounding to 8 bits would undo these examples. Attack with levels=256, or uint8 input.")
+        low, high = np.asarray(record.low), np.asarray(record.high)
+        x = np.round((x.astype(np.float32) - low) * 255 / np.where(high > low, high - low, 1))
+    images = channels_last(x).astype(np.uint8)
+    paths = {row: Path(folder, f"{row:05}.png") for row in np.flatnonzero(result.success)}
+    if taken := [path for path in paths.values() if path.exists()]:
+        raise FileExistsError(f"{taken[0]} exists. Choose another folder.")
+    for row, path in paths.items():
+        file = io.BytesIO()
+        Image.fromarray(images[row, ..., 0] if images.shape[3:] == (1,) else images[row]).save(file, "png")
+        atomic.write(path, file.getvalue())
+    return list(paths.values())

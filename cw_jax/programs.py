@@ -1,0 +1,64 @@
+"""The engine's three functions, compiled, and sharded where there is a mesh.
+
+Each takes the job, its rows, and one number for each shard.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import PartitionSpec
+
+from cw_jax import engine
+from cw_jax.layout import INPUTS
+from cw_jax.result import Result
+
+# A program holds about 500 memory mappings, and Linux kills a process that asks for more than 65,530.
+PROGRAMS_KEPT = 40
+# XLA leaves AVX-512 off unless asked. Its older emitters, gone in jax 0.11, compile a third faster.
+CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+if jax.__version_info__ < (0, 11):
+    CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
+
+
+def start(job: engine.Job, inputs: Any, counts: Any) -> engine.Row:
+    return _call(engine.start, job, inputs, counts)
+
+
+def advance(job: engine.Job, rows: engine.Row, steps: Any) -> engine.Row:
+    return _call(engine.advance, job, rows, steps)
+
+
+def finish(job: engine.Job, rows: engine.Row, counts: Any) -> Result:
+    # Without the method, all attacks in one norm share this program.
+    setting = job.setting.replace(layout=dataclasses.replace(job.setting.layout, lanes_at_once=1))
+    return _call(engine.finish, job.replace(method=None, setting=setting), rows._replace(state=None), counts)
+
+
+def _call(function: Callable[..., Any], *args: Any) -> Any:
+    leaves, structure = jax.tree.flatten(args)
+    nested = any(isinstance(leaf, jax.core.Tracer) for leaf in [jax.lax.neg(np.int32(0)), *leaves])
+    return _jitted(function, nested, (structure, tuple(map(np.shape, leaves))))(*args)
+
+
+@functools.lru_cache(maxsize=PROGRAMS_KEPT)
+def _jitted(function: Callable[..., Any], nested: bool, signature: Hashable) -> Callable[..., Any]:
+    """A new function for each signature, so that dropping it from this cache frees its program."""
+
+    def on_shard(job: engine.Job, rows: Any, numbers: jax.Array) -> Any:
+        return function(job, rows, numbers[0])
+
+    def on_mesh(job: engine.Job, rows: Any, numbers: jax.Array) -> Any:
+        mesh, split = job.setting.layout.mesh, PartitionSpec(INPUTS)
+        if mesh is None:
+            return on_shard(job, rows, numbers)
+        # Each shard loops for as long as its own rows need. With check_vma, JAX would sum gradients over shards.
+        specs = (PartitionSpec(), split, split)
+        return jax.shard_map(on_shard, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False)(job, rows, numbers)
+
+    on_mesh.__name__ = function.__name__
+    # JAX takes compiler options only from the outermost jit.
+    return jax.jit(on_mesh, compiler_options=None if nested else CPU_OPTIONS)

@@ -1,0 +1,82 @@
+"""How a run's inputs are divided between cores, devices and time."""
+
+import dataclasses
+import math
+import os
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, Mesh
+
+from cw_jax.attack import Call
+from cw_jax.layout import Layout, first_device
+from cw_jax.runtime.hosts import Hosts
+
+BLOCKS_PER_CHUNK = 32  # Inputs waiting for a slot keep the slots busy while quick inputs finish.
+CHUNK_VALUES = 2**24  # But no more of them than this many input values, over all lanes.
+
+
+@dataclasses.dataclass(frozen=True)
+class Chunking:
+    """Each of `workers` threads holds one chunk, which has `blocks` times the layout's slots on each shard."""
+
+    layout: Layout
+    blocks: int
+    workers: int
+
+    @classmethod
+    def fit(cls, call: Call, mesh: Any, limit: int | None) -> "Chunking":
+        if isinstance(mesh, AbstractMesh):
+            raise TypeError("cw.run needs a mesh of real devices. An AbstractMesh suits only the direct call.")
+        # A model that runs in a callback, as PyTorch's do, has threads and devices of its own.
+        calls_back = call.setting.model.calls_back
+        if mesh is None and jax.local_device_count() > 1 and jax.default_device.value is None and not calls_back:
+            mesh = Mesh(np.array(jax.local_devices()), "devices")
+        layout = call.layout(mesh)
+        on_cpu = first_device(layout.mesh).platform == "cpu"
+        # XLA gains little from threads within one small convolution, so each core gets inputs of its own.
+        workers = _cores() if on_cpu and mesh is None and not calls_back else 1
+        share = _power_of_two(len(call.inputs.x) / layout.shards / workers)
+        lanes = math.ceil(call.lanes / layout.sharers)
+        slots = max(1, min(layout.lanes_at_once // lanes, share, limit or share))
+        # On a CPU, empty blocks cost nothing, and one size serves every input count with the same programs.
+        blocks = BLOCKS_PER_CHUNK if on_cpu else min(BLOCKS_PER_CHUNK, _power_of_two(share / slots))
+        blocks = min(blocks, CHUNK_VALUES // (slots * call.lanes * call.setting.threat.low.size))
+        blocks = blocks if limit is None else min(blocks, limit // slots)
+        layout = dataclasses.replace(layout, slots=slots, lanes_at_once=min(layout.lanes_at_once, lanes))
+        return cls(layout, max(1, blocks), workers)
+
+    @property
+    def size(self) -> int:
+        """Rows on one shard."""
+        return self.blocks * self.layout.slots
+
+    @property
+    def hosts(self) -> Hosts:
+        return Hosts(self.layout.mesh)
+
+    def split(self, rows: np.ndarray) -> list[np.ndarray]:
+        """Chunks of near-equal length, as many for each worker."""
+        turns = math.ceil(len(rows) / (self.size * self.layout.shards * self.workers))
+        count = min(turns * self.workers, math.ceil(len(rows) / (self.layout.slots * self.layout.shards)))
+        return np.array_split(rows, count) if count else []
+
+    def halved(self) -> "Chunking":
+        """The same with about half the memory."""
+        layout = self.layout
+        if layout.slots > 1:
+            return dataclasses.replace(self, layout=dataclasses.replace(layout, slots=layout.slots // 2))
+        if max(layout.lanes_at_once, self.blocks, self.workers) == 1:
+            raise MemoryError("The device's memory cannot hold the model's gradient for even one input.")
+        smaller = dataclasses.replace(layout, lanes_at_once=math.ceil(layout.lanes_at_once / 2))
+        return Chunking(smaller, math.ceil(self.blocks / 8), 1)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _power_of_two(least: float) -> int:
+    """Rounding sizes up lets calls with different input counts share compiled programs."""
+    return 1 << max(math.ceil(least) - 1, 0).bit_length()

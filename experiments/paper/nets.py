@@ -1,0 +1,94 @@
+"""The nets that the experiments attack. Each is trained on first use and kept. Run this to train them ahead."""
+
+import argparse
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+from flax import nnx
+
+import cw_jax as cw
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    data: str
+    epochs: int = 50
+    temperature: float | None = None
+    half: int | None = None  # Of the training set.
+    weight_decay: float = 0.0
+
+
+RECIPES = {
+    "cifar10": Recipe("cifar10", 30, weight_decay=5e-4),
+    "cifar10-distilled": Recipe("cifar10", 30, temperature=100),
+    "mnist-first-half": Recipe("mnist", half=0),
+    "mnist-second-half": Recipe("mnist", half=1),
+    "mnist-second-half-distilled": Recipe("mnist", half=1, temperature=100),
+    "mnist-T10": Recipe("mnist", temperature=10),
+    "mnist-T40": Recipe("mnist", temperature=40),
+}
+
+
+@dataclasses.dataclass
+class Nets:
+    """With `toy`, small nets are trained for moments on bundled digits, which shows only that the code runs."""
+
+    data: Path | None
+    folder: Path
+    toy: bool = False
+
+    def load(self, name):
+        if name not in RECIPES:
+            return cw.zoo.load(name)
+        path = self.folder / f"{'toy-' * self.toy}{name}.npz"
+        if not path.exists():
+            cw.zoo.save(path, self._train(RECIPES[name]))
+        return cw.zoo.load(path)
+
+    def test_set(self, name, count):
+        """Images in [0, 1], and their labels."""
+        if name.startswith("mnist"):
+            return cw.zoo.digits(count)
+        x, labels = self._read("cifar10", "test", count)
+        return x / np.float32(255), labels
+
+    def _read(self, data, split, count=None):
+        return cw.load_data(self.data / f"{data}.npz" if self.data else data, split=split, count=count)[:2]
+
+    def _train(self, recipe):
+        rngs, settings = nnx.Rngs(recipe.half or 0), {"epochs": recipe.epochs, "weight_decay": recipe.weight_decay}
+        if self.toy:
+            (x, labels), net, settings = (
+                cw.zoo.digits(),
+                cw.zoo.PaperNet(filters=4, hidden=64, rngs=rngs),
+                {"epochs": 8},
+            )
+        else:
+            x, labels = self._read(recipe.data, "train")
+            net = (cw.zoo.PaperNet if recipe.data == "mnist" else cw.zoo.PaperNet.cifar10)(rngs=rngs)
+        if recipe.half is not None:
+            x, labels = (np.array_split(array, 2)[recipe.half] for array in (x, labels))
+        if recipe.temperature is None:
+            return cw.zoo.train(net, x, labels, **settings)
+        return cw.zoo.distill(net, x, labels, recipe.temperature, **settings)
+
+
+def add_arguments(parser):
+    parser.add_argument("--data", type=Path, help="a folder with mnist.npz and cifar10.npz (default: from TFDS)")
+    parser.add_argument("--nets", type=Path, default=Path("results/nets"), help="where trained nets are kept")
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m experiments.paper.nets", description=__doc__)
+    parser.add_argument("names", nargs="*", default=list(RECIPES), help=f"default: all of {', '.join(RECIPES)}")
+    add_arguments(parser)
+    arguments = parser.parse_args()
+    nets = Nets(arguments.data, arguments.nets)
+    for name in arguments.names:
+        x, labels = nets.test_set(name, 1000 if name.startswith("mnist") else None)
+        print(f"{name}: {cw.zoo.accuracy(nets.load(name), x, labels):.2%} of {len(x)} test images", flush=True)
+
+
+if __name__ == "__main__":
+    main()

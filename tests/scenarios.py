@@ -1,0 +1,92 @@
+"""Programs that need a process of their own: `python -m tests.scenarios NAME ARGUMENTS...`."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import cw_jax as cw
+from cw_jax.runtime import work
+from tests import known
+from tests.known import assert_close_above, assert_real, run
+
+MINIMAL = cw.attacks.minimal("l2", passes=100)
+
+
+def launch(*arguments):
+    command = [sys.executable, "-m", "tests.scenarios", *map(str, arguments)]
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    return subprocess.Popen(command, cwd=Path(__file__).parents[1], env=environment)
+
+
+def eight_devices():
+    jax.config.update("jax_num_cpu_devices", 8)
+    model, x = known.random_linear(0, count=37)
+    mask, labels = np.random.default_rng(0).random(x.shape) < 0.9, np.arange(37) % 5 == 0
+    for attack, options in ((MINIMAL, {}), (cw.attacks.linf(), {"labels": labels, "mask": mask, "chunk_size": 2})):
+        with jax.default_device(jax.devices()[0]):
+            alone = run(attack, model, x, **options)
+        spread = run(attack, model, x, **options)
+        assert np.array_equal(spread.status, alone.status) and np.array_equal(spread.label, alone.label)
+        np.testing.assert_allclose(spread.distance, alone.distance, rtol=0.02)
+    # The default axis type is Explicit.
+    mesh = jax.make_mesh((3, 2), ("a", "b"), devices=jax.devices()[2:])
+    for result in (run(MINIMAL, model, x, mesh=mesh), jax.jit(lambda x: MINIMAL(model, x, mesh=mesh))(x)):
+        assert_real(result, model, x)
+        assert_close_above(result.distance, known.exact_distances("l2", model, x))
+    with jax.set_mesh(mesh):
+        placed = jax.device_put(model, jax.P())
+        assert_real(run(MINIMAL, placed, x, mesh=mesh), model, x)
+
+
+def one_input_on_eight_devices():
+    jax.config.update("jax_num_cpu_devices", 8)
+    (linear, x), batches = known.random_linear(0, count=1), []
+    attack = cw.attacks.l2(search=cw.search.parallel(5, 2), restarts=3, steps=50)
+    with jax.default_device(jax.devices()[0]):
+        alone = run(attack, linear, x)
+    spread = run(attack, known.observed(linear, batches.append), x, mesh=jax.make_mesh((8,), ("d",)))
+    assert_real(spread, linear, x)
+    np.testing.assert_allclose(spread.distance, alone.distance, rtol=1e-3)
+    assert max(batches) == 2, "15 lanes make 2 for each device"
+    assert batches.count(2) >= 8 * (spread.passes[0] // 15)
+
+
+def host(port, index, folder):
+    jax.config.update("jax_num_cpu_devices", 2)
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(
+        address, 2, int(index), cluster_detection_method="deactivate", coordinator_bind_address=address
+    )
+    mesh, (model, x) = jax.make_mesh((4,), ("d",)), known.random_linear(0, count=23)
+    result = run(MINIMAL, model, x, mesh=mesh, chunk_size=4, checkpoint=Path(folder, index))
+    assert_real(result, model, x)
+    assert_close_above(result.distance, known.exact_distances("l2", model, x))
+    if index == "1":
+        next(Path(folder, index).iterdir()).unlink()
+    assert np.array_equal(run(MINIMAL, model, x, mesh=mesh, chunk_size=4, checkpoint=Path(folder, index)).x, result.x)
+    shared = run(cw.attacks.l2(search=cw.search.parallel(8, 2), steps=100), model, x[:1], mesh=mesh)
+    assert_close_above(shared.distance, known.exact_distances("l2", model, x[:1]), 0.03)
+
+
+def long_run(folder, out):
+    """Saves often, and takes a few seconds."""
+    work.SAVE_SECONDS = 0
+    # A process started in the background inherits SIGINT as ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    model, x = known.random_linear(0, count=96)
+    attack = cw.attacks.l2(steps=1000, early_stop=None, restarts=2)
+    try:
+        cw.save(out, run(attack, model, x, chunk_size=4, checkpoint=folder))
+    except KeyboardInterrupt as interrupt:
+        assert_real(interrupt.result, model, x[interrupt.rows])
+        cw.save(out, interrupt.result)
+        raise
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

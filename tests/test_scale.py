@@ -1,0 +1,125 @@
+"""Large runs: idle lanes, memory, and interruption."""
+
+import functools
+import signal
+import time
+import tracemalloc
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import cw_jax as cw
+from cw_jax import layout, programs
+from tests import known
+from tests.known import X, assert_close_above, assert_real, compilations, observed, run, two_classes
+from tests.scenarios import MINIMAL, launch
+
+
+@pytest.mark.parametrize("name", ["l0", "linf"])
+def test_finished_inputs_stop_costing_passes(name, monkeypatch):
+    monkeypatch.setattr(layout, "best_lanes", lambda model, mesh: 4)
+    (model, x), batches = known.random_linear(0, count=61), []
+    attack = getattr(cw.attacks, name)(steps=20)
+    result = run(attack, observed(model, batches.append), x, mask=(np.arange(61) % 4 > 0)[:, None])
+    assert result.passes.max() > 1.5 * result.passes.min()
+    assert result.passes.sum() <= sum(batches) < 1.1 * result.passes.sum()
+
+
+def test_more_inputs_compile_nothing_new():
+    model, x = known.random_linear(0, count=5000)
+    run(MINIMAL, model, x[:300], chunk_size=64)
+    with compilations() as seen:
+        assert run(MINIMAL, model, x, chunk_size=64).success.all()
+    assert seen == []
+
+
+def test_old_programs_are_let_go(monkeypatch):
+    monkeypatch.setattr(programs, "_jitted", functools.lru_cache(3)(programs._jitted.__wrapped__))
+    model, alive = two_classes(), []
+    for passes in (11, 12, 13):
+        cw.attacks.minimal(passes=passes)(model, X)
+        alive.append(len(jax.devices()[0].client.live_executables()))
+    assert alive[2] <= alive[0]
+
+
+def scarce(model, most_lanes):
+    def refuse(lanes):
+        if lanes > most_lanes:
+            raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+    return observed(model, refuse)
+
+
+@pytest.mark.parametrize("attack", [MINIMAL, cw.attacks.l2(search=cw.search.parallel(4, 3), restarts=2, steps=100)])
+def test_a_run_shrinks_when_memory_runs_out(attack):
+    model, x = known.random_linear(0, count=7)
+    result = run(attack, scarce(model, 5), x)
+    assert_close_above(result.distance, known.exact_distances("l2", model, x), 0.02)
+
+
+def test_a_model_too_large_for_one_input_says_so():
+    with pytest.raises(MemoryError, match="even one input"):
+        run(MINIMAL, scarce(two_classes(), 0), X, chunk_size=1)
+
+
+def test_a_memory_map_is_never_held_in_memory(tmp_path):
+    x = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, (4096, 8192))
+    x[:, :4] = X
+    linear, attack = two_classes(), cw.baselines.deepfool()
+    run(attack, lambda x: linear(x[:, :4]), x[:64], chunk_size=16)
+    tracemalloc.start()
+    result = run(attack, lambda x: linear(x[:, :4]), x, chunk_size=16)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 0.6 * x.nbytes and isinstance(result.x, np.memmap)
+    assert result.success.all() and linear(result.x[:, :4]).argmax(1).all()
+
+
+def test_a_run_continues_to_the_same_result_after_a_kill_and_ctrl_c(tmp_path):
+    folder, whole = tmp_path / "checkpoint", launch("long_run", tmp_path / "other", tmp_path / "whole.npz")
+    for number in (signal.SIGKILL, signal.SIGINT):
+        before = len(list(folder.glob("rows-*")))
+        process = launch("long_run", folder, tmp_path / "part.npz")
+        while len(list(folder.glob("rows-*"))) < before + 2 and process.poll() is None:
+            time.sleep(0.005)
+        process.send_signal(number)
+        assert process.wait() == -number
+    assert 0 < len(cw.load(tmp_path / "part.npz").x) < 96
+    truncated = min(folder.glob("rows-*"))
+    truncated.write_bytes(truncated.read_bytes()[:-200])
+    assert launch("long_run", folder, tmp_path / "resumed.npz").wait() == 0 and whole.wait() == 0
+    jax.tree.map(np.testing.assert_array_equal, cw.load(tmp_path / "resumed.npz"), cw.load(tmp_path / "whole.npz"))
+
+
+def test_a_finished_checkpoint_costs_no_search(tmp_path):
+    (linear, x), batches = known.random_linear(0), []
+    model = observed(linear, batches.append)
+    first, spent = run(MINIMAL, model, x.astype(np.float64), checkpoint=tmp_path), sum(batches)
+    again = run(MINIMAL, model, x.astype(np.float64), checkpoint=tmp_path)
+    assert sum(batches) < 1.1 * spent
+    jax.tree.map(np.testing.assert_array_equal, first, again)
+    assert_real(cw.load(min(tmp_path.iterdir())), linear, x.astype(np.float64))
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"model": two_classes(bias=-5.5001)}, "model"),
+        ({"x": X + 1e-6}, "data"),
+        ({"labels": [0]}, "data"),
+        ({"confidence": 0.1}, "settings"),
+        ({"bounds": (0, 2)}, "settings"),
+        ({"key": jax.random.key(1)}, "settings"),
+        ({"attack": cw.attacks.l2(optimizer=optax.adam(0.02))}, "settings"),
+        ({"attack": cw.attacks.l2(optimizer=optax.adam(0.01), steps=201)}, "settings"),
+    ],
+)
+def test_a_checkpoint_of_another_run_is_refused_and_kept(change, named, tmp_path):
+    call = {"attack": cw.attacks.l2(optimizer=optax.adam(0.01)), "model": two_classes(), "x": X, "checkpoint": tmp_path}
+    run(**call)
+    saved = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(ValueError, match=f"differs in its {named}\\."):
+        run(**call | change)
+    assert saved == {path: path.read_bytes() for path in tmp_path.iterdir()}
