@@ -12,12 +12,13 @@ from tqdm.auto import trange
 
 from cw_jax import cpu
 from cw_jax.arguments import require_count, require_range
+from cw_jax.layout import first_device
+from cw_jax.programs import CPU_OPTIONS
 from cw_jax.zoo.nets import CLASSES, PaperNet
 
 BATCH = 128
-RATE = 0.05
-# Each step scales these updates by its own rate, so that runs of any length share one program.
-OPTIMIZER = optax.chain(optax.clip_by_global_norm(2.0), optax.sgd(1.0, momentum=0.9, nesterov=True))
+CPU_GROUP = 8  # Images whose activations stay in one core's cache, which about halves the time.
+PAPER_SGD = optax.chain(optax.clip_by_global_norm(2.0), optax.sgd(0.05, momentum=0.9, nesterov=True))
 
 
 def train(
@@ -27,28 +28,26 @@ def train(
     *,
     epochs: int = 50,
     temperature: float = 1.0,
-    weight_decay: float = 0.0,
+    optimizer: optax.GradientTransformation = PAPER_SGD,
     seed: int = 0,
     progress: bool = True,
 ) -> PaperNet:
     """Return a trained copy of `model`, given NHWC images (uint8, or in [0, 1]) and classes or class probabilities.
 
-    Momentum, dropout and batch size are the paper's; the rate follows a cosine, so short runs converge too.
+    Dropout and batch size are the paper's. The optimizer's steps fade along a cosine, so short runs converge too.
     """
     wanted, batches = _probabilities(x, np.asarray(labels)), len(x) // BATCH
     total, temperature = require_count("epochs", epochs) * batches, require_range("temperature", temperature, 0)
     graph, state = nnx.split(model)
     weights, structure = jax.tree.flatten(state)
-    momentum, shuffler = OPTIMIZER.init(weights), np.random.default_rng(seed)
-    data, index = (
-        jax.device_put((x, wanted, jax.random.key(seed), total, float(temperature), weight_decay)),
-        jnp.int32(0),
-    )
+    carry, shuffler = (weights, optimizer.init(weights), jnp.int32(0)), np.random.default_rng(seed)
+    data = jax.device_put((x, wanted, jax.random.key(seed), total, float(temperature)))
     for _ in trange(epochs, desc="training", unit="epoch", disable=not progress):
         order = jax.device_put(shuffler.permutation(len(x))[: batches * BATCH].reshape(batches, BATCH))
         for _ in range(batches):
-            weights, momentum, index = _step(graph, structure, weights, momentum, index, order, data)
-    return nnx.merge(graph, jax.tree.unflatten(structure, weights))
+            carry = _step(graph, structure, optimizer, carry, order, data)
+        jax.block_until_ready(carry)
+    return nnx.merge(graph, jax.tree.unflatten(structure, carry[0]))
 
 
 def distill(model: PaperNet, x: Any, labels: Any, temperature: float, **settings: Any) -> PaperNet:
@@ -78,19 +77,23 @@ def _apply(model: PaperNet, images: jax.Array) -> jax.Array:
     return model(_in_unit_range(images))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _step(graph: Any, structure: Any, weights: Any, momentum: Any, index: jax.Array, order: Any, data: Any) -> Any:
-    (x, wanted, key, total, temperature, weight_decay), rows = data, order[index % len(order)]
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), compiler_options=CPU_OPTIONS)
+def _step(graph: Any, structure: Any, optimizer: Any, carry: Any, order: jax.Array, data: Any) -> Any:
+    (weights, memory, index), (x, wanted, key, total, temperature) = carry, data
 
-    def loss(weights: Any) -> jax.Array:
+    def loss(weights: Any, rows: jax.Array) -> jax.Array:
         net = nnx.merge(graph, jax.tree.unflatten(structure, weights))
-        scores = net(_in_unit_range(x[rows]), jax.random.fold_in(key, index)) / temperature
-        return optax.softmax_cross_entropy(scores, wanted[rows]).mean()
+        scores = net(_in_unit_range(x[rows]), jax.random.fold_in(jax.random.fold_in(key, index), rows[0]))
+        return optax.softmax_cross_entropy(scores / temperature, wanted[rows]).sum() / BATCH
 
-    gradient = cpu.tuned(lambda: jax.grad(loss)(weights))
-    updates, momentum = OPTIMIZER.update(optax.tree.add_scale(gradient, weight_decay, weights), momentum)
-    rate = RATE * (1 + jnp.cos(jnp.pi * index / total)) / 2
-    return optax.tree.add_scale(weights, rate, updates), momentum, index + 1
+    def add_group(gradient: Any, rows: jax.Array) -> tuple[Any, None]:
+        return optax.tree.add(gradient, cpu.tuned(lambda: jax.grad(loss)(weights, rows))), None
+
+    groups = order[index % len(order)].reshape(-1, CPU_GROUP if first_device(None).platform == "cpu" else BATCH)
+    updates, memory = optimizer.update(
+        jax.lax.scan(add_group, optax.tree.zeros_like(weights), groups)[0], memory, weights
+    )
+    return optax.tree.add_scale(weights, (1 + jnp.cos(jnp.pi * index / total)) / 2, updates), memory, index + 1
 
 
 def _in_unit_range(images: jax.Array) -> jax.Array:

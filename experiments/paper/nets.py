@@ -4,29 +4,40 @@ import argparse
 import dataclasses
 from pathlib import Path
 
+import jax
 import numpy as np
+import optax
 from flax import nnx
 
 import cw_jax as cw
 
 
+def _as_matrices(weights):
+    """Muon takes a kernel as a matrix from all its inputs to its outputs, and leaves biases to Adam."""
+    axes = optax.contrib.MuonDimensionNumbers
+    return jax.tree.map(lambda w: axes(tuple(range(w.ndim - 1)), w.ndim - 1) if w.ndim > 1 else None, weights)
+
+
+# In a few epochs, Muon reaches the accuracy that the paper's SGD does in 50.
+MUON = optax.contrib.muon(7e-3, consistent_rms=0.2, muon_weight_dimension_numbers=_as_matrices)
+
+
 @dataclasses.dataclass(frozen=True)
 class Recipe:
     data: str
-    epochs: int = 50
+    epochs: int
     temperature: float | None = None
     half: int | None = None  # Of the training set.
-    weight_decay: float = 0.0
 
 
 RECIPES = {
-    "cifar10": Recipe("cifar10", 30, weight_decay=5e-4),
-    "cifar10-distilled": Recipe("cifar10", 30, temperature=100),
-    "mnist-first-half": Recipe("mnist", half=0),
-    "mnist-second-half": Recipe("mnist", half=1),
-    "mnist-second-half-distilled": Recipe("mnist", half=1, temperature=100),
-    "mnist-T10": Recipe("mnist", temperature=10),
-    "mnist-T40": Recipe("mnist", temperature=40),
+    "cifar10": Recipe("cifar10", 5),
+    "cifar10-distilled": Recipe("cifar10", 4, temperature=100),
+    "mnist-first-half": Recipe("mnist", 3, half=0),
+    "mnist-second-half": Recipe("mnist", 3, half=1),
+    "mnist-second-half-distilled": Recipe("mnist", 3, half=1, temperature=100),
+    "mnist-T10": Recipe("mnist", 2, temperature=10),
+    "mnist-T40": Recipe("mnist", 2, temperature=40),
 }
 
 
@@ -57,13 +68,10 @@ class Nets:
         return cw.load_data(self.data / f"{data}.npz" if self.data else data, split=split, count=count)[:2]
 
     def _train(self, recipe):
-        rngs, settings = nnx.Rngs(recipe.half or 0), {"epochs": recipe.epochs, "weight_decay": recipe.weight_decay}
+        rngs, settings = nnx.Rngs(recipe.half or 0), {"epochs": recipe.epochs, "optimizer": MUON}
         if self.toy:
-            (x, labels), net, settings = (
-                cw.zoo.digits(),
-                cw.zoo.PaperNet(filters=4, hidden=64, rngs=rngs),
-                {"epochs": 8},
-            )
+            (x, labels), net = cw.zoo.digits(), cw.zoo.PaperNet(filters=4, hidden=64, rngs=rngs)
+            settings["epochs"] = 15
         else:
             x, labels = self._read(recipe.data, "train")
             net = (cw.zoo.PaperNet if recipe.data == "mnist" else cw.zoo.PaperNet.cifar10)(rngs=rngs)
