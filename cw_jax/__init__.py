@@ -14,12 +14,19 @@ from cw_jax.runtime.run import run
 
 if TYPE_CHECKING:
     from cw_jax import plots, zoo
+    from cw_jax.evaluation.ablation import Ablation, ablate
     from cw_jax.evaluation.evaluate import Evaluation, evaluate
+    from cw_jax.evaluation.table import Table
+    from cw_jax.evaluation.transfer import transfer
     from cw_jax.files.data import load_data
     from cw_jax.files.png import save_images
 
-# These need matplotlib, Pillow or NNX, which are slow to import.
+# These need matplotlib, Pillow, tabulate or NNX, which are slow to import.
 _ON_FIRST_USE = {
+    "Ablation": "evaluation.ablation",
+    "Table": "evaluation.table",
+    "ablate": "evaluation.ablation",
+    "transfer": "evaluation.transfer",
     "Evaluation": "evaluation.evaluate",
     "evaluate": "evaluation.evaluate",
     "load_data": "files.data",
@@ -29,9 +36,9 @@ _ON_FIRST_USE = {
 }
 
 __all__ = [
-    "Attack", "Cases", "Evaluation", "Goal", "Result", "Status", "__version__", "attacks", "baselines", "constraints",
-    "evaluate", "load", "load_data", "models", "objectives", "plots", "run", "save", "save_images", "search",
-    "target_cases", "zoo",
+    "Ablation", "Attack", "Cases", "Evaluation", "Goal", "Result", "Status", "Table", "__version__", "ablate",
+    "attacks", "baselines", "constraints", "evaluate", "load", "load_data", "models", "objectives", "plots", "run",
+    "save", "save_images", "search", "target_cases", "transfer", "zoo",
 ]  # fmt: skip
 
 

@@ -55,9 +55,14 @@ def describe(part: Any) -> str:
     if isinstance(part, tuple):
         return f"{type(part).__name__}({', '.join(map(describe, part))})"
     if hasattr(part, "__qualname__"):
-        captured = sorted(set(_captured(part, depth=8)))
-        return part.__qualname__.split(".<locals>")[0] + (f"[{', '.join(captured)}]" if captured else "")
+        name, *inside = captured(part)
+        return name + (f"[{', '.join(inside)}]" if inside else "")
     return repr(part)
+
+
+def captured(function: Any) -> list[str]:
+    """The function's name, then the functions and numbers that it closes over."""
+    return list(dict.fromkeys(_captured(function, depth=8)))
 
 
 def _captured(value: Any, depth: int) -> list[str]:
@@ -66,7 +71,7 @@ def _captured(value: Any, depth: int) -> list[str]:
         return []
     if isinstance(value, tuple | list):
         return [text for item in value for text in _captured(item, depth - 1)]
-    texts = []
+    texts = [value.__qualname__.split(".<locals>")[0]] if hasattr(value, "__qualname__") else []
     for name, cell in zip(
         getattr(getattr(value, "__code__", None), "co_freevars", ()),
         getattr(value, "__closure__", None) or (),

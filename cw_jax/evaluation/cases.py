@@ -14,6 +14,7 @@ from cw_jax.norms import NAMES
 from cw_jax.record import Record
 from cw_jax.result import Result
 
+CASES = ("best", "average", "worst")
 MOST_TARGETS = 100  # The paper's sample on ImageNet.
 VALUES_AT_ONCE = 2**26
 
@@ -38,7 +39,7 @@ class Cases(struct.PyTreeNode):
             return f"  {name + ' case':12}  {reached.size} of {result.success.size} reached{mean}"
 
         title = f"{NAMES[self.every.norm]} over {self.every.success.shape[1]} targets"
-        return "\n".join([title, *map(line, ("best", "average", "worst"))])
+        return "\n".join([title, *map(line, CASES)])
 
 
 def target_cases(
@@ -50,9 +51,9 @@ def target_cases(
     """
     study = Study.of(attack, model, x, labels, settings)
     inputs, setting, classes = study.inputs, study.setting, study.setting.model.classes
-    labels = study.outputs().argmax(1) if inputs.label is None else inputs.label
+    labels = study.outputs().logits.argmax(1) if inputs.label is None else inputs.label
 
-    random = np.random.default_rng(np.asarray(jax.random.key_data(setting.key)))
+    random = study.random()
     count = min(require_count("sample", sample), classes - 1)
     offsets = np.sort([random.choice(classes - 1, count, replace=False) for _ in labels])
     targets = offsets + (offsets >= labels[:, None])

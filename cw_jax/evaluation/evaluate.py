@@ -8,12 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from matplotlib.figure import Figure
 
 from cw_jax.attack import Attack
 from cw_jax.attacks import minimal
-from cw_jax.evaluation import figures, report, tables
+from cw_jax.evaluation import exports, figures, report
 from cw_jax.evaluation.findings import Findings
 from cw_jax.evaluation.signs import attack_signs, model_signs
 from cw_jax.evaluation.study import Study, merged
@@ -45,9 +44,10 @@ class Evaluation(Findings):
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write report.html, inputs.csv, summary.json, and each norm's result for `cw.load`."""
         require_free(Path(folder), overwrite)
-        texts = dict(zip(FILES, (self.to_html(), tables.csv_text(self), tables.json_text(self)), strict=False))
+        texts = {"report.html": self.to_html(), "summary.json": exports.json_text(self)}
         for norm, result in self.results.items():
             results.save(Path(folder, f"{norm}.npz"), result)
+        exports.input_table(self).to_csv(Path(folder, "inputs.csv"))
         for name, text in texts.items():
             atomic.write(Path(folder, name), text)
         for norm in NAMES.keys() - self.results.keys():
@@ -122,6 +122,5 @@ def evaluate(
     # A rejected input is not misclassified, so a defended model's errors are those the attack found already made.
     correct = result.status != Status.ALREADY
     if not classifier.defended:
-        logits = study.outputs()
-        correct &= (logits.argmax(1) == study.inputs.label) & ~np.isnan(logits).any(1)
+        correct &= study.predictions() == study.inputs.label
     return Evaluation(study.inputs.x, correct, closest, model_signs(study, correct) + warnings, class_names, names)

@@ -7,7 +7,7 @@ import jinja2
 from matplotlib.figure import Figure
 
 from cw_jax import norms, plots
-from cw_jax.evaluation import figures, tables
+from cw_jax.evaluation import exports, figures
 from cw_jax.evaluation.findings import Accuracy, Findings
 
 
@@ -21,7 +21,7 @@ def page(findings: Findings) -> str:
             "result": result,
             "closest": rows,
             "picture": _png(figures.closest(findings, norm)) if drawable else None,
-            "threat_model": tables.threat_model(result),
+            "threat_model": exports.threat_model(result),
         }
 
     templates = jinja2.Environment(loader=jinja2.PackageLoader("cw_jax.evaluation", "."), autoescape=True)

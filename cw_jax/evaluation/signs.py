@@ -61,7 +61,7 @@ def model_signs(study: Study, correct: np.ndarray) -> list[Sign]:
             )
         )
     again = study._replace(setting=setting.replace(model=Classifier.of(study.model, setting.threat.example)))
-    first, second = study.outputs(rows), again.outputs(rows)
+    first, second = study.outputs(rows).logits, again.outputs(rows).logits
     if not np.allclose(first, second, rtol=0, atol=1e-5 * np.ptp(first[np.isfinite(first)]), equal_nan=True):
         signs.append(
             Sign(

@@ -11,6 +11,7 @@ import numpy as np
 from cw_jax.attack import Attack, Call, Options
 from cw_jax.layout import best_lanes
 from cw_jax.models.classifier import Model
+from cw_jax.models.judging import Outputs
 from cw_jax.problem import Setting
 from cw_jax.result import Result, Status
 from cw_jax.runtime.checks import check_inputs
@@ -51,17 +52,29 @@ class Study(NamedTuple):
             **self.settings | {"confidence": chosen.confidence, "mask": chosen.mask} | changes,
         )
 
-    def outputs(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
-        """The model's logits on these clean rows, averaged over draws."""
+    def outputs(self, rows: np.ndarray | slice = slice(None)) -> Outputs:
+        """The model's logits on these clean rows, and the share of draws that it accepts, averaged over draws."""
         x = self.inputs.x[rows].astype(self.setting.threat.work_dtype)
         size = min(best_lanes(self.setting.model, None), len(self.inputs.x))
-        blocks = np.resize(x, (-(-len(x) // size), size, *x.shape[1:]))
-        return np.concatenate([_mean_logits(self.setting, block) for block in blocks])[: len(x)]
+        blocks = [
+            _mean_outputs(self.setting, block) for block in np.resize(x, (-(-len(x) // size), size, *x.shape[1:]))
+        ]
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(x)], *blocks)
+
+    def predictions(self) -> np.ndarray:
+        """The model's classes, with -1 where it rejects the input or gives NaN."""
+        logits, accepted = self.outputs()
+        refused = np.isnan(logits).any(1) | (accepted is not None and accepted < 0.5)
+        return np.where(refused, -1, np.argmax(np.asarray(logits), 1))
+
+    def random(self) -> np.random.Generator:
+        return np.random.default_rng(np.asarray(jax.random.key_data(self.setting.key)))
 
 
 @jax.jit
-def _mean_logits(setting: Setting, x: jax.Array) -> jax.Array:
-    return jax.vmap(lambda row: setting.model(row, setting.key).logits.mean(0))(x)
+def _mean_outputs(setting: Setting, x: jax.Array) -> Outputs:
+    logits, acceptance = jax.vmap(lambda row: setting.model(row, setting.key))(x)
+    return Outputs(logits.mean(1), None if acceptance is None else (acceptance > 0).mean(1))
 
 
 def merged(result: Result, other: Result, rows: np.ndarray | slice = slice(None)) -> Result:

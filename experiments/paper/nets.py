@@ -36,8 +36,7 @@ RECIPES = {
     "mnist-first-half": Recipe("mnist", 3, half=0),
     "mnist-second-half": Recipe("mnist", 3, half=1),
     "mnist-second-half-distilled": Recipe("mnist", 3, half=1, temperature=100),
-    "mnist-T10": Recipe("mnist", 2, temperature=10),
-    "mnist-T40": Recipe("mnist", 2, temperature=40),
+    **{f"mnist-T{value}": Recipe("mnist", 2, temperature=value) for value in (1, *range(5, 101, 5))},
 }
 
 
@@ -71,7 +70,7 @@ class Nets:
         rngs, settings = nnx.Rngs(recipe.half or 0), {"epochs": recipe.epochs, "optimizer": MUON}
         if self.toy:
             (x, labels), net = cw.zoo.digits(), cw.zoo.PaperNet(filters=4, hidden=64, rngs=rngs)
-            settings["epochs"] = 15
+            settings["epochs"] = 8
         else:
             x, labels = self._read(recipe.data, "train")
             net = (cw.zoo.PaperNet if recipe.data == "mnist" else cw.zoo.PaperNet.cifar10)(rngs=rngs)
@@ -89,7 +88,7 @@ def add_arguments(parser):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m experiments.paper.nets", description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(RECIPES), help=f"default: all of {', '.join(RECIPES)}")
+    parser.add_argument("names", nargs="+", choices=RECIPES)
     add_arguments(parser)
     arguments = parser.parse_args()
     nets = Nets(arguments.data, arguments.nets)

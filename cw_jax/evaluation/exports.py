@@ -1,7 +1,5 @@
 """An evaluation as CSV and JSON."""
 
-import csv
-import io
 import json
 import math
 from typing import Any
@@ -9,36 +7,31 @@ from typing import Any
 import numpy as np
 
 from cw_jax.evaluation.findings import Accuracy, Findings
+from cw_jax.evaluation.table import Table
 from cw_jax.result import Result, Status
 
 FORMAT_VERSION = 1
-COLUMNS = (
-    "row",
-    "name",
-    "norm",
-    "label",
-    "class",
-    "correct",
-    "status",
-    "distance",
-    "prediction",
-    "predicted_class",
-    "passes",
-)
 
 
-def csv_text(findings: Findings) -> str:
-    """One line for each input and norm. The byte-order mark makes spreadsheets read it as UTF-8."""
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(COLUMNS)
-    for norm, result in findings.results.items():
-        for row, (label, prediction) in enumerate(zip(result.label, result.prediction, strict=True)):
-            name = "" if findings.names is None else _inert(str(findings.names[row]))
-            before, after = (_inert(findings.class_name(index)) for index in (label, prediction))
-            outcome = findings.correct[row], Status(result.status[row]).name, result.distance[row]
-            writer.writerow([row, name, norm, label, before, *outcome, prediction, after, result.passes[row]])
-    return "\ufeff" + text.getvalue()
+def input_table(findings: Findings) -> Table:
+    """One row for each input and norm."""
+    return Table(
+        {
+            "row": row,
+            "name": "" if findings.names is None else str(findings.names[row]),
+            "norm": norm,
+            "label": label,
+            "class": findings.class_name(label),
+            "correct": findings.correct[row],
+            "status": Status(result.status[row]).name,
+            "distance": result.distance[row],
+            "prediction": prediction,
+            "predicted_class": findings.class_name(prediction),
+            "passes": result.passes[row],
+        }
+        for norm, result in findings.results.items()
+        for row, (label, prediction) in enumerate(zip(result.label, result.prediction, strict=True))
+    )
 
 
 def json_text(findings: Findings) -> str:
@@ -91,8 +84,3 @@ def threat_model(result: Result) -> dict[str, str]:
 def _span(values: Any) -> str:
     least, most = np.min(values), np.max(values)
     return f"{least:g}" if least == most else f"{least:g} to {most:g}"
-
-
-def _inert(text: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")) else text
