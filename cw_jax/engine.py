@@ -19,6 +19,8 @@ from cw_jax.result import Result, Status
 from cw_jax.threat import Inputs
 from cw_jax.tracing import Traced
 
+SLOTS = "cw_slots"
+
 
 class Method(struct.PyTreeNode):
     """A search on one input, as a state machine."""
@@ -42,6 +44,12 @@ class Method(struct.PyTreeNode):
     def regroup(self, problem: Problem, state: Any, best: Probe) -> tuple[Any, jax.Array]:
         """Work between rounds, which most steps skip. Returns the next state and whether the search is over."""
         return state, jnp.bool_(True)
+
+
+def where_needed(needed: jax.Array, update: Callable[[Any], Any], state: Any) -> Any:
+    """For `Method.step`: `update(state)` if `needed`, else `state`. It costs nothing when no slot needs it."""
+    anywhere = jax.lax.psum(needed.astype(jnp.int32), SLOTS) > 0
+    return jax.lax.cond(anywhere, lambda state: select(needed, update(state), state), lambda state: state, state)
 
 
 class Job(struct.PyTreeNode):
@@ -154,7 +162,7 @@ def _step(job: Job, block: Row) -> Row:
         state, over = job.method.regroup(Problem(job.setting, row.clean), row.state, row.best)
         return select(due, state, row.state), row.running & ~(due & over)
 
-    block, due = jax.vmap(step)(block)
+    block, due = jax.vmap(step, axis_name=SLOTS)(block)
     state, running = jax.lax.cond(
         due.any(), lambda: jax.vmap(regroup)(block, due), lambda: (block.state, block.running)
     )

@@ -29,6 +29,7 @@ def start(job: engine.Job, inputs: Any, counts: Any) -> engine.Row:
 
 
 def advance(job: engine.Job, rows: engine.Row, steps: Any) -> engine.Row:
+    """Uses up `rows`, whose memory the new ones take over."""
     return _call(engine.advance, job, rows, steps)
 
 
@@ -61,4 +62,6 @@ def _jitted(function: Callable[..., Any], nested: bool, signature: Hashable) -> 
 
     on_mesh.__name__ = function.__name__
     # JAX takes compiler options only from the outermost jit.
-    return jax.jit(on_mesh, compiler_options=None if nested else CPU_OPTIONS)
+    if nested:
+        return jax.jit(on_mesh)
+    return jax.jit(on_mesh, compiler_options=CPU_OPTIONS, donate_argnums=(1,) if function is engine.advance else ())

@@ -43,7 +43,8 @@ class Chunking:
         # On a CPU, empty blocks cost nothing, and one size serves every input count with the same programs.
         blocks = BLOCKS_PER_CHUNK if on_cpu else min(BLOCKS_PER_CHUNK, _power_of_two(share / slots))
         blocks = min(blocks, CHUNK_VALUES // (slots * call.lanes * call.setting.threat.low.size))
-        blocks = blocks if limit is None else min(blocks, limit // slots)
+        # A lone slot is never idle, so nothing need wait for it.
+        blocks = 1 if slots == 1 else blocks if limit is None else min(blocks, limit // slots)
         layout = dataclasses.replace(layout, slots=slots, lanes_at_once=min(layout.lanes_at_once, lanes))
         return cls(layout, max(1, blocks), workers)
 
@@ -67,10 +68,10 @@ class Chunking:
         layout = self.layout
         if layout.slots > 1:
             return dataclasses.replace(self, layout=dataclasses.replace(layout, slots=layout.slots // 2))
-        if max(layout.lanes_at_once, self.blocks, self.workers) == 1:
+        if layout.lanes_at_once == self.blocks == self.workers == 1:
             raise MemoryError("The device's memory cannot hold the model's gradient for even one input.")
         smaller = dataclasses.replace(layout, lanes_at_once=math.ceil(layout.lanes_at_once / 2))
-        return Chunking(smaller, math.ceil(self.blocks / 8), 1)
+        return Chunking(smaller, 1, 1)
 
 
 def _cores() -> int:

@@ -17,7 +17,7 @@ from cw_jax.runtime.checks import check_model
 from cw_jax.runtime.chunking import Chunking
 from cw_jax.runtime.ledger import Ledger
 
-SLICE_SECONDS = 0.3
+SLICE_SECONDS = 1.0
 SAVE_SECONDS = 20.0  # Between checkpoints within a chunk.
 PROBES = 4  # Inputs on which a checkpoint remembers the model's behaviour.
 

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 from pathlib import Path
 
 import jax
@@ -19,7 +20,7 @@ def _as_matrices(weights):
 
 
 # In a few epochs, Muon reaches the accuracy that the paper's SGD does in 50.
-MUON = optax.contrib.muon(7e-3, consistent_rms=0.2, muon_weight_dimension_numbers=_as_matrices)
+muon = functools.partial(optax.contrib.muon, consistent_rms=0.2, muon_weight_dimension_numbers=_as_matrices)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,10 +29,12 @@ class Recipe:
     epochs: int
     temperature: float | None = None
     half: int | None = None  # Of the training set.
+    mirrored: bool = False  # Train on each image's mirror image too.
+    optimizer: optax.GradientTransformation = muon(7e-3)
 
 
 RECIPES = {
-    "cifar10": Recipe("cifar10", 5),
+    "cifar10": Recipe("cifar10", 3, mirrored=True, optimizer=muon(3e-3, weight_decay=0.1, adam_learning_rate=5e-4)),
     "cifar10-distilled": Recipe("cifar10", 4, temperature=100),
     "mnist-first-half": Recipe("mnist", 3, half=0),
     "mnist-second-half": Recipe("mnist", 3, half=1),
@@ -67,7 +70,7 @@ class Nets:
         return cw.load_data(self.data / f"{data}.npz" if self.data else data, split=split, count=count)[:2]
 
     def _train(self, recipe):
-        rngs, settings = nnx.Rngs(recipe.half or 0), {"epochs": recipe.epochs, "optimizer": MUON}
+        rngs, settings = nnx.Rngs(recipe.half or 0), {"epochs": recipe.epochs, "optimizer": recipe.optimizer}
         if self.toy:
             (x, labels), net = cw.zoo.digits(), cw.zoo.PaperNet(filters=4, hidden=64, rngs=rngs)
             settings["epochs"] = 8
@@ -76,6 +79,8 @@ class Nets:
             net = (cw.zoo.PaperNet if recipe.data == "mnist" else cw.zoo.PaperNet.cifar10)(rngs=rngs)
         if recipe.half is not None:
             x, labels = (np.array_split(array, 2)[recipe.half] for array in (x, labels))
+        if recipe.mirrored:
+            x, labels = np.concatenate([x, x[:, :, ::-1]]), np.tile(labels, 2)
         if recipe.temperature is None:
             return cw.zoo.train(net, x, labels, **settings)
         return cw.zoo.distill(net, x, labels, recipe.temperature, **settings)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from cw_jax.attacks.racing.race import Race, State
-from cw_jax.engine import Method
+from cw_jax.engine import Method, where_needed
 from cw_jax.problem import Probe, Problem, select
 
 
@@ -26,8 +26,12 @@ class Relay(Method):
     def step(self, problem: Problem, state: Legs) -> tuple[Legs, Probe, jax.Array]:
         aim = select(state.handed_over, self.second.aim(problem, state.second), self.first.aim(problem, state.first))
         probe, gradient = aim.attempt(problem)
-        first = self.first.absorb(problem, state.first, probe, gradient)
-        second = select(state.handed_over, self.second.absorb(problem, state.second, probe, gradient), state.second)
+        first = where_needed(
+            ~state.handed_over, lambda leg: self.first.absorb(problem, leg, probe, gradient), state.first
+        )
+        second = where_needed(
+            state.handed_over, lambda leg: self.second.absorb(problem, leg, probe, gradient), state.second
+        )
         due = select(state.handed_over, *(leg.heat.step >= leg.heat.length for leg in (second, first)))
         return Legs(first, second, state.handed_over), probe, due
 

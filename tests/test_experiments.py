@@ -1,0 +1,27 @@
+"""Each experiment at its quick size."""
+
+import importlib
+
+import pandas as pd
+import pytest
+
+pytestmark = pytest.mark.slow
+
+CLAIMS = {
+    "figure2": lambda table: table.success.iloc[0] == 0 and table.success.iloc[-1] == 1,
+    "table3": lambda table: table.query("objective == 'f6'").success.eq(1).all() and len(table) == 6,
+    "table4": lambda table: table.query("attack == 'minimal l2'").success.eq(1).all(),
+    "table5": lambda table: table.success.eq(1).all() and table.distance.idxmin() == 0,
+    "table6": lambda table: table.success.tolist() == [1, 1, 1, 0],
+    "figure8": lambda table: table.success.eq(1).all() and table.accuracy.min() > 0.5,
+    "figures9_10": lambda table: table.untargeted.ge(table.targeted).all() and table.untargeted.max() > 0,
+    "figures3_7": lambda table: table.success.eq(1).all() and table.inputs.eq(9).all(),
+}
+
+
+@pytest.mark.parametrize("name", CLAIMS)
+def test_the_quick_size_shows_the_claim(name, tmp_path):
+    script = importlib.import_module(f"experiments.paper.{name}")
+    script.main(["--size", "quick", "--out", str(tmp_path), "--nets", str(tmp_path / "nets")])
+    assert CLAIMS[name](pd.read_csv(tmp_path / f"{name}.csv"))
+    assert (tmp_path / f"{name}.png").exists() == name.startswith("figure")
