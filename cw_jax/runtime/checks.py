@@ -1,5 +1,7 @@
 """Errors for what a compiled attack could only report as `Status.INVALID`."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 
@@ -41,7 +43,7 @@ def check_model(setting: Setting, clean: Clean, unattacked: Result) -> None:
         )
 
 
-def _like_probabilities(outputs: np.ndarray) -> bool:
+def _like_probabilities(outputs: Any) -> bool:
     return bool(outputs.min() >= 0 and np.allclose(outputs.sum(-1), 1, atol=1e-5))
 
 

@@ -18,7 +18,7 @@ class Ledger:
         self.finished = np.zeros(len(x), bool)
         result = jax.tree.map(lambda leaf: np.zeros(len(x), leaf.dtype), call.no_rows())
         if mapped and x.size:
-            with tempfile.TemporaryFile(dir=checkpoint and checkpoint.folder) as file:
+            with tempfile.TemporaryFile(dir=checkpoint.folder if checkpoint else None) as file:
                 examples: np.ndarray = np.memmap(file, x.dtype, "w+", shape=x.shape)
         else:
             examples = np.zeros(x.shape, x.dtype)

@@ -7,9 +7,18 @@ from pathlib import Path
 import pandas as pd
 
 from cw_jax.norms import NAMES
-from experiments.benchmark import accelerator_suites, minimal_suites, paper_suites, subjects, workflow_suites
+from experiments.benchmark import (
+    accelerator_suites,
+    minimal_suites,
+    paper_suites,
+    scale_suites,
+    subjects,
+    timing_suites,
+    workflow_suites,
+)
 
-SUITES = paper_suites.SUITES | minimal_suites.SUITES | workflow_suites.SUITES | accelerator_suites.SUITES
+MODULES = paper_suites, minimal_suites, workflow_suites, scale_suites, timing_suites, accelerator_suites
+SUITES = {name: suite for module in MODULES for name, suite in module.SUITES.items()}
 
 
 class Bench:
@@ -17,7 +26,7 @@ class Bench:
 
     def __init__(self, arguments):
         self.models, self.out, self.scale, self.only = arguments.models, arguments.out, arguments.scale, arguments.only
-        self.budgets, self.norms = arguments.budgets, arguments.norms
+        self.budgets, self.norms, self.longest = arguments.budgets, arguments.norms, arguments.longest
         self.load = functools.cache(lambda name: subjects.load(name, arguments.models, arguments.data))
 
     def subjects(self, **counts):
@@ -37,6 +46,7 @@ def main():
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the number of inputs")
     parser.add_argument("--budgets", type=int, nargs="+", default=[100, 300, 1000], help="for minimal and time_to_peer")
     parser.add_argument("--norms", nargs="+", choices=NAMES, default=list(NAMES), help="for minimal and time_to_peer")
+    parser.add_argument("--longest", type=float, default=600, help="seconds for one cell of the timing suites")
     parser.add_argument("--out", type=Path, default=Path("results"), help="where tables and plots go")
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)

@@ -62,7 +62,8 @@ def linf(bench):
 def l0(bench):
     for subject in bench.subjects(mnist_smallcnn_regular=16, mnist_wk17a=32):
         yield from compare(subject, "l0", cw.attacks.l0(), {"ART": peers.CW_L0})
-        yield from compare(subject, "l0, authors' ranking", cw.attacks.l0(ranking="authors"), {})
+        for ranking in ("authors", "paper"):
+            yield from compare(subject, f"l0, ranking {ranking}", cw.attacks.l0(ranking=ranking), {})
 
 
 def png(bench):

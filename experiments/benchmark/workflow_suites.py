@@ -1,7 +1,5 @@
-"""The costs of whole workflows: evaluating a model, attacking through PyTorch, and each way of calling."""
+"""The costs of whole workflows: evaluating a model, and attacking through PyTorch."""
 
-import dataclasses
-import functools
 from unittest import mock
 
 import numpy as np
@@ -11,7 +9,7 @@ import cw_jax as cw
 from cw_jax.evaluation.evaluate import STEPS
 from cw_jax.evaluation.study import Study
 from experiments.benchmark import peers
-from experiments.benchmark.measure import DEVICE, ours, pytorch_pass, theirs, timed
+from experiments.benchmark.measure import DEVICE, pytorch_pass, theirs, timed
 
 
 def evaluate(bench):
@@ -50,21 +48,4 @@ def from_torch(bench):
         }
 
 
-def interfaces(bench):
-    attack = cw.attacks.minimal("l2", passes=100)
-    for whole in bench.subjects(mnist=100):
-        for subject in (dataclasses.replace(whole, x=whole.x[:1], labels=whole.labels[:1]), whole):
-            through_run = ours(attack, subject)
-            first, again = (
-                timed(functools.partial(attack, subject.flax, subject.x, subject.labels))[1] for _ in range(2)
-            )
-            yield {
-                "inputs": len(subject.x),
-                "cw.run": through_run.seconds,
-                "its compile": through_run.compile_seconds,
-                "direct call": again,
-                "further compile": first - again,
-            }
-
-
-SUITES = {suite.__name__: suite for suite in (evaluate, from_torch, interfaces)}
+SUITES = {suite.__name__: suite for suite in (evaluate, from_torch)}

@@ -1,0 +1,104 @@
+"""What a run costs besides the model: idle lanes, growth with the inputs, starting up, and the solver's own work."""
+
+import subprocess
+import sys
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+import cw_jax as cw
+from cw_jax.models.classifier import Classifier
+from cw_jax.norms import NAMES
+from experiments.benchmark.measure import timed
+
+GROWTH = """
+import resource, sys, time, numpy, cw_jax as cw
+(x, labels), count, model = cw.zoo.digits(), int(sys.argv[1]), cw.zoo.load("mnist")
+x, labels = numpy.resize(x, (count, 28, 28, 1)), numpy.resize(labels, count)
+cw.run(cw.attacks.minimal(passes=100), model, x[:64], labels[:64], progress=False)
+began = time.perf_counter()
+cw.run(cw.attacks.minimal(passes=100), model, x, labels, progress=False)
+print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, 2 * x.nbytes / 2**20)
+"""
+IMPORT = "import time, jax, optax; began = time.perf_counter(); import cw_jax; print(time.perf_counter() - began)"
+FIRST_CALL = """
+import sys, time, cw_jax as cw
+attack, model, (x, labels) = eval(sys.argv[1]), cw.zoo.load("mnist"), cw.zoo.digits(8)
+for _ in range(2):
+    began = time.perf_counter()
+    cw.run(attack, model, x, labels, progress=False)
+    print(time.perf_counter() - began)
+"""
+
+
+def idle(bench):
+    """Counts the rows that really pass through the model, by a callback inside it."""
+    net, (x, labels), rows = cw.zoo.load("mnist"), cw.zoo.digits(round(500 * bench.scale)), []
+
+    def count(corner):
+        rows.append(corner.size)
+        return np.zeros_like(corner)
+
+    def model(x):
+        corner = jax.lax.stop_gradient(x[:, :1, 0, 0])
+        return net(x) + jax.pure_callback(count, corner, corner, vmap_method="broadcast_all")
+
+    for norm in ("l0", "linf"):
+        rows.clear()
+        with mock.patch.object(Classifier, "calls_back", False):  # So that the run is laid out as without one.
+            passes = cw.run(getattr(cw.attacks, norm)(), model, x, labels, progress=False).passes
+        wasted = f"{1 - passes.sum() / sum(rows):.1%}"
+        yield {"attack": norm, "inputs": len(x), "fewest passes": passes.min(), "most": passes.max(), "idle": wasted}
+
+
+def growth(bench):
+    for count in (100, 1000, 10_000):
+        count = round(count * bench.scale)
+        seconds, peak, data = _in_a_new_process(GROWTH, count)
+        yield {"inputs": count, "seconds": seconds, "peak MiB": peak, "of which inputs and results": data}
+
+
+def startup(bench):
+    yield {"step": "import, after jax and optax", "seconds": np.median([_in_a_new_process(IMPORT) for _ in range(5)])}
+    for attack in ("minimal('l2')", "minimal('l0')", "l2()", "linf()", "l0()"):
+        first, second = _in_a_new_process(FIRST_CALL, f"cw.attacks.{attack}")
+        yield {"step": f"compiling {attack}", "seconds": first - second}
+
+
+def inception(bench):
+    """The solver's time is that of the same attack on a near-free model of the same shapes."""
+    rngs = nnx.Rngs(0)
+    x, dense = np.asarray(rngs.uniform((1, 299, 299, 3))), nnx.Linear(299, 1000, rngs=rngs)
+    models = cw.zoo.inception_v3(), lambda x: dense(jnp.sum(x * x[:, :1], (1, 3)))
+    attacks = {f"minimal {norm}": cw.attacks.minimal(norm, passes=40) for norm in NAMES}
+    attacks["l2"] = cw.attacks.l2(steps=20, search=cw.search.bisection(2))
+    for name, attack in attacks.items():
+        whole, solver = (_seconds_per_pass(attack, model, x) for model in models)
+        yield {
+            "attack": name,
+            "ms a pass": 1e3 * whole,
+            "solver ms": 1e3 * solver,
+            "solver / model": solver / (whole - solver),
+        }
+
+
+def _seconds_per_pass(attack, model, x):
+    """Leaves out what a call costs when its goal is already met, which is mostly tracing."""
+    top = np.argmax(model(x))
+
+    def call(target):
+        return timed(lambda: cw.run(attack, model, x, targets=int(target), progress=False))
+
+    _, (_, fixed), (result, seconds) = call(top), call(top), call(top - 1 if top else 1)
+    return (seconds - fixed) / (result.passes.sum() - 2)
+
+
+def _in_a_new_process(script, *arguments):
+    output = subprocess.run([sys.executable, "-c", script, *map(str, arguments)], capture_output=True, check=True)
+    return list(map(float, output.stdout.split()))
+
+
+SUITES = {suite.__name__: suite for suite in (idle, growth, startup, inception)}
