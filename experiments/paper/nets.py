@@ -11,6 +11,7 @@ import optax
 from flax import nnx
 
 import cw_jax as cw
+from cw_jax.zoo.training import PAPER_SGD
 
 
 def _as_matrices(weights):
@@ -36,8 +37,9 @@ class Recipe:
 RECIPES = {
     "cifar10": Recipe("cifar10", 3, mirrored=True, optimizer=muon(3e-3, weight_decay=0.1, adam_learning_rate=5e-4)),
     "cifar10-distilled": Recipe("cifar10", 4, temperature=100),
-    "mnist-first-half": Recipe("mnist", 3, half=0),
-    "mnist-second-half": Recipe("mnist", 3, half=1),
+    # κ is in logits, whose scale depends on the optimizer, so these two keep the paper's.
+    "mnist-first-half": Recipe("mnist", 5, half=0, optimizer=PAPER_SGD),
+    "mnist-second-half": Recipe("mnist", 5, half=1, optimizer=PAPER_SGD),
     "mnist-second-half-distilled": Recipe("mnist", 3, half=1, temperature=100),
     **{f"mnist-T{value}": Recipe("mnist", 2, temperature=value) for value in (1, *range(5, 101, 5))},
 }
@@ -73,7 +75,7 @@ class Nets:
         rngs, settings = nnx.Rngs(recipe.half or 0), {"epochs": recipe.epochs, "optimizer": recipe.optimizer}
         if self.toy:
             (x, labels), net = cw.zoo.digits(), cw.zoo.PaperNet(filters=4, hidden=64, rngs=rngs)
-            settings["epochs"] = 8
+            settings = {"epochs": 8, "optimizer": Recipe.optimizer}
         else:
             x, labels = self._read(recipe.data, "train")
             net = (cw.zoo.PaperNet if recipe.data == "mnist" else cw.zoo.PaperNet.cifar10)(rngs=rngs)

@@ -16,7 +16,7 @@ from cw_jax.engine import Method
 # fmt: off
 STEPS = {
     "l2": Proximal(
-        size=2.4, opening_size=0.5, last_size=10.0, momentum=0.6, evening=0.1, last_evening=0.02,
+        size=2.4, opening_size=0.5, last_size=18.0, momentum=0.6, evening=0.1, last_evening=0.02,
         noise=0.9, noise_growth=0.4, tail=3.0, memory=0.0, trust=0.4, last_trust=0.05, overshoot=0.02,
     ),
     "linf": Proximal(
