@@ -16,7 +16,7 @@ INPUTS, LANES = "cw_inputs", "cw_lanes"
 CPU_CACHE_VALUES = 100_000  # The largest activation of all lanes together should stay in one core's cache.
 CPU_MOST_LANES = 64
 ACCELERATOR_BYTES = 2**34  # Assumed of a device that does not say.
-BYTES_PER_ACTIVATION = 16  # Four for the value, and as much again for its gradient; then a half to spare.
+BYTES_PER_ACTIVATION = 16  # A float32 value and its gradient, in half of the memory.
 ACCELERATOR_MOST_LANES = 2048
 SHARING_COST = 1.25  # Devices that share one input exchange their lanes at every step.
 

@@ -13,15 +13,19 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from cw_jax import engine
-from cw_jax.layout import INPUTS
+from cw_jax.layout import INPUTS, first_device
 from cw_jax.result import Result
 
 # A program holds about 500 memory mappings, and Linux kills a process that asks for more than 65,530.
 PROGRAMS_KEPT = 40
-# XLA leaves AVX-512 off unless asked. Its older emitters, gone in jax 0.11, compile a third faster.
-CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
-if jax.__version_info__ < (0, 11):
-    CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
+
+
+def compiler_options(mesh: Any) -> dict[str, Any]:
+    if first_device(mesh).platform != "cpu":
+        return {}
+    # XLA leaves AVX-512 off unless asked. Its older emitters, gone in jax 0.11, compile a third faster.
+    older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+    return {"xla_cpu_prefer_vector_width": 512, **older}
 
 
 def start(job: engine.Job, inputs: Any, counts: Any) -> engine.Row:
@@ -42,11 +46,13 @@ def finish(job: engine.Job, rows: engine.Row, counts: Any) -> Result:
 def _call(function: Callable[..., Any], *args: Any) -> Any:
     leaves, structure = jax.tree.flatten(args)
     nested = any(isinstance(leaf, jax.core.Tracer) for leaf in [jax.lax.neg(np.int32(0)), *leaves])
-    return _jitted(function, nested, (structure, tuple(map(np.shape, leaves))))(*args)
+    # JAX takes compiler options only from the outermost jit.
+    options = () if nested else tuple(compiler_options(args[0].setting.layout.mesh).items())
+    return _jitted(function, options, (structure, tuple(map(np.shape, leaves))))(*args)
 
 
 @functools.lru_cache(maxsize=PROGRAMS_KEPT)
-def _jitted(function: Callable[..., Any], nested: bool, signature: Hashable) -> Callable[..., Any]:
+def _jitted(function: Callable[..., Any], options: tuple[Any, ...], signature: Hashable) -> Callable[..., Any]:
     """A new function for each signature, so that dropping it from this cache frees its program."""
 
     def on_shard(job: engine.Job, rows: Any, numbers: jax.Array) -> Any:
@@ -61,7 +67,4 @@ def _jitted(function: Callable[..., Any], nested: bool, signature: Hashable) -> 
         return jax.shard_map(on_shard, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False)(job, rows, numbers)
 
     on_mesh.__name__ = function.__name__
-    # JAX takes compiler options only from the outermost jit.
-    if nested:
-        return jax.jit(on_mesh)
-    return jax.jit(on_mesh, compiler_options=CPU_OPTIONS, donate_argnums=(1,) if function is engine.advance else ())
+    return jax.jit(on_mesh, compiler_options=dict(options), donate_argnums=(1,) if function is engine.advance else ())

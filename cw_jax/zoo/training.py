@@ -1,6 +1,5 @@
 """Training the paper's nets with optax, plainly or with defensive distillation."""
 
-import functools
 from typing import Any
 
 import jax
@@ -13,7 +12,7 @@ from tqdm.auto import trange
 from cw_jax import cpu
 from cw_jax.arguments import require_count, require_range
 from cw_jax.layout import first_device
-from cw_jax.programs import CPU_OPTIONS
+from cw_jax.programs import compiler_options
 from cw_jax.zoo.nets import CLASSES, PaperNet
 
 BATCH = 128
@@ -42,10 +41,11 @@ def train(
     weights, structure = jax.tree.flatten(state)
     carry, shuffler = (weights, optimizer.init(weights), jnp.int32(0)), np.random.default_rng(seed)
     data = jax.device_put((x, wanted, jax.random.key(seed), total, float(temperature)))
+    step = jax.jit(_step, static_argnums=(0, 1, 2), compiler_options=compiler_options(None))
     for _ in trange(epochs, desc="training", unit="epoch", disable=not progress):
         order = jax.device_put(shuffler.permutation(len(x))[: batches * BATCH].reshape(batches, BATCH))
         for _ in range(batches):
-            carry = _step(graph, structure, optimizer, carry, order, data)
+            carry = step(graph, structure, optimizer, carry, order, data)
         jax.block_until_ready(carry)
     return nnx.merge(graph, jax.tree.unflatten(structure, carry[0]))
 
@@ -78,7 +78,6 @@ def _apply(model: PaperNet, images: jax.Array) -> jax.Array:
     return model(_in_unit_range(images))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), compiler_options=CPU_OPTIONS)
 def _step(graph: Any, structure: Any, optimizer: Any, carry: Any, order: jax.Array, data: Any) -> Any:
     (weights, memory, index), (x, wanted, key, total, temperature) = carry, data
 

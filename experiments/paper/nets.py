@@ -38,7 +38,7 @@ RECIPES = {
     "cifar10": Recipe("cifar10", 3, mirrored=True, optimizer=muon(3e-3, weight_decay=0.1, adam_learning_rate=5e-4)),
     "cifar10-distilled": Recipe("cifar10", 4, temperature=100),
     # κ is in logits, whose scale depends on the optimizer, so these two keep the paper's.
-    "mnist-first-half": Recipe("mnist", 5, half=0, optimizer=PAPER_SGD),
+    "mnist-first-half": Recipe("mnist", 20, half=0, optimizer=PAPER_SGD),
     "mnist-second-half": Recipe("mnist", 5, half=1, optimizer=PAPER_SGD),
     "mnist-second-half-distilled": Recipe("mnist", 3, half=1, temperature=100),
     **{f"mnist-T{value}": Recipe("mnist", 2, temperature=value) for value in (1, *range(5, 101, 5))},
