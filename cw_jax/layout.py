@@ -26,7 +26,7 @@ class Layout:
     """The mesh, if there is one, has two axes. Devices along the second work on the same inputs and split the lanes."""
 
     slots: int = 1  # Inputs that one device steps together.
-    lanes_at_once: int = 1  # Of one input, on one device.
+    capacity: int = 1  # The most lanes that pass through the model together there.
     mesh: Mesh | AbstractMesh | None = None
 
     @classmethod
@@ -34,8 +34,12 @@ class Layout:
         """For `count` inputs of `lanes` lanes each. `devices` is None, or a mesh of any shape."""
         mesh = None if devices is None else _arranged(devices, count, lanes if divisible else 1)
         layout = cls(1, best_lanes(model, mesh), mesh)
-        slots = min(layout.lanes_at_once // math.ceil(lanes / layout.sharers), math.ceil(count / layout.shards))
-        return dataclasses.replace(layout, slots=max(1, slots))
+        return layout.filled(lanes, math.ceil(count / layout.shards))
+
+    def filled(self, lanes: int, most_slots: int) -> "Layout":
+        """With as many slots as fit, for inputs of `lanes` lanes each."""
+        slots = self.capacity // math.ceil(lanes / self.sharers)
+        return dataclasses.replace(self, slots=max(1, min(slots, most_slots)))
 
     @property
     def shards(self) -> int:
@@ -54,7 +58,7 @@ class Layout:
     def map_lanes(self, function: Callable[..., Any], *lanes: Any) -> Any:
         """`vmap` over one input's lanes, split between the devices that share it and then into groups that fit."""
         count = len(jax.tree.leaves(lanes)[0])
-        groups = math.ceil(count / self.sharers / self.lanes_at_once)
+        groups = math.ceil(count / self.sharers / self.capacity)
         if groups == self.sharers == 1:
             return jax.vmap(function)(*lanes)
         size = math.ceil(count / self.sharers / groups)

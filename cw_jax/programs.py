@@ -39,7 +39,7 @@ def advance(job: engine.Job, rows: engine.Row, steps: Any) -> engine.Row:
 
 def finish(job: engine.Job, rows: engine.Row, counts: Any) -> Result:
     # Without the method, all attacks in one norm share this program.
-    setting = job.setting.replace(layout=dataclasses.replace(job.setting.layout, lanes_at_once=1))
+    setting = job.setting.replace(layout=dataclasses.replace(job.setting.layout, capacity=1))
     return _call(engine.finish, job.replace(method=None, setting=setting), rows._replace(state=None), counts)
 
 

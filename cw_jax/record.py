@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib.metadata
+import re
 from typing import Any
 
 import jax
@@ -57,7 +58,15 @@ def describe(part: Any) -> str:
     if hasattr(part, "__qualname__"):
         name, *inside = captured(part)
         return name + (f"[{', '.join(inside)}]" if inside else "")
-    return repr(part)
+    if isinstance(part, functools.partial):
+        bound = [*map(describe, part.args), *(f"{name}={describe(value)}" for name, value in part.keywords.items())]
+        return f"{describe(part.func)}({', '.join(bound)})"
+    return describe_plainly(part)
+
+
+def describe_plainly(value: Any) -> str:
+    """`repr` without addresses, which differ from one process to the next."""
+    return re.sub(" at 0x[0-9a-fA-F]+", "", repr(value))
 
 
 def captured(function: Any) -> list[str]:

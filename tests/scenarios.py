@@ -1,5 +1,6 @@
 """Programs that need a process of their own: `python -m tests.scenarios NAME ARGUMENTS...`."""
 
+import functools
 import os
 import signal
 import subprocess
@@ -79,7 +80,8 @@ def long_run(folder, out):
     # A process started in the background inherits SIGINT as ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     model, x = known.random_linear(0, count=96)
-    attack = cw.attacks.l2(steps=1000, early_stop=None, restarts=2)
+    model = cw.models.guarded(model, jax.jit(lambda x, logits: jax.nn.relu(logits).sum(1) >= 0))
+    attack = cw.attacks.l2(objective=functools.partial(cw.objectives.f6), steps=1000, early_stop=None, restarts=2)
     try:
         cw.save(out, run(attack, model, x, chunk_size=4, checkpoint=folder))
     except KeyboardInterrupt as interrupt:

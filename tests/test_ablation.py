@@ -20,7 +20,7 @@ def test_a_row_for_each_setting_and_input():
     def doubled(logits, goal):
         return 2 * cw.objectives.f6(logits, goal)
 
-    grid = ablate(two_classes(), PAIR, objective=[cw.objectives.f6, doubled], confidence=[0, 1])
+    grid = ablate(two_classes(), PAIR, objective=[cw.objectives.f6, doubled], confidence=np.arange(2.0))
     assert grid.table["objective"].tolist() == ["f6"] * 4 + ["doubled"] * 4
     assert_close_above(grid.table["distance"], np.tile([0.2, 0.38, 0.4, 0.58], 2))
     (row,) = grid.summary.where(objective="doubled", confidence=1)
@@ -46,7 +46,8 @@ def test_numeric_settings_share_a_program():
 
 
 def test_target_cases_and_another_attack():
-    grid = ablate(three_classes(), X, attack=cw.attacks.minimal, norm=["l2"], passes=100, cases=True)
+    grid = ablate(three_classes(), X, attack=cw.attacks.minimal, norm=["l2"], passes=np.array([100]), cases=True)
+    assert len(grid.table.where(passes=100)) == 3 and len(grid.table.where(passes=7)["distance"]) == 0
     assert grid.table["case"].tolist() == ["best", "average", "worst"]
     assert_close_above(grid.table["distance"][::2], np.array([0.2, 0.08**0.5]))
 
@@ -60,8 +61,17 @@ def test_a_grid_resumes_and_grows(tmp_path):
     batches = []
     model = observed(two_classes(), batches.append)
     first, spent = ablate(model, X, confidence=[0, 1], checkpoint=tmp_path), sum(batches)
-    second = ablate(model, X, confidence=[2, 0, 1], checkpoint=tmp_path)
+    second = ablate(model, X, confidence=[2, 0, 1.0], checkpoint=tmp_path)
     assert second.table.rows[1:] == first.table.rows and sum(batches) < 1.7 * spent
+
+
+def test_ctrl_c_keeps_the_finished_settings():
+    def interrupted(logits, goal):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt) as caught:
+        ablate(two_classes(), X, objective=[cw.objectives.f6, interrupted])
+    assert caught.value.result.summary["objective"].tolist() == ["f6"]
 
 
 @pytest.mark.parametrize(

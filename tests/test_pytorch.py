@@ -58,3 +58,11 @@ def test_training_mode_is_refused(module):
     with pytest.raises(ValueError, match=r"Dropout.*eval\(\)"):
         run(ATTACK, cw.models.from_torch(net), X)
     assert net.training
+
+
+def test_a_checkpoint_notices_new_weights(module, tmp_path):
+    first, again = (run(ATTACK, cw.models.from_torch(module), X, checkpoint=tmp_path) for _ in range(2))
+    assert np.array_equal(first.x, again.x)
+    module.bias.data[1] -= 0.1
+    with pytest.raises(ValueError, match="differs in its model"):
+        run(ATTACK, cw.models.from_torch(module), X, checkpoint=tmp_path)

@@ -93,6 +93,15 @@ def test_a_run_continues_to_the_same_result_after_a_kill_and_ctrl_c(tmp_path):
     jax.tree.map(np.testing.assert_array_equal, cw.load(tmp_path / "resumed.npz"), cw.load(tmp_path / "whole.npz"))
 
 
+def test_a_checkpoint_tells_apart_defences_that_agree_on_the_inputs(tmp_path):
+    def defended(threshold):
+        return cw.models.guarded(two_classes(), jax.jit(lambda x, logits: abs(logits[:, 1]) - threshold))
+
+    run(MINIMAL, defended(0.1), X, checkpoint=tmp_path)
+    with pytest.raises(ValueError, match="differs in its model"):
+        run(MINIMAL, defended(0.6), X, checkpoint=tmp_path)
+
+
 def test_a_finished_checkpoint_costs_no_search(tmp_path):
     (linear, x), batches = known.random_linear(0), []
     model = observed(linear, batches.append)

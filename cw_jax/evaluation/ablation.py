@@ -1,13 +1,11 @@
 """`cw.ablate`: an attack at every combination of some settings."""
 
 import dataclasses
-import hashlib
 import inspect
 import itertools
 import math
 import numbers
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -22,6 +20,7 @@ from cw_jax.evaluation.table import Table
 from cw_jax.models.classifier import Model
 from cw_jax.record import captured, describe
 from cw_jax.result import Result, Status
+from cw_jax.runtime.checkpoint import Shared
 from cw_jax.runtime.run import run
 
 RUN_SETTINGS = (*Options.__annotations__, "chunk_size")
@@ -60,7 +59,7 @@ def ablate(
     progress: bool = True,
     **settings: Any,
 ) -> Ablation:
-    """Run an attack at every combination of the settings that are given as a list, or as a dict from name to value.
+    """Run an attack at every combination of the settings that are given as a list or array, or as a dict from name to value.
 
     Settings that differ only in their numbers share one compiled program.
 
@@ -89,51 +88,63 @@ def ablate(
         built = attack(**{name: value for name, value in chosen.items() if name not in RUN_SETTINGS})
         grid.append((cell, built, {name: value for name, value in chosen.items() if name in RUN_SETTINGS}))
 
-    rows, summary = [], []
-    for cell, built, options in tqdm(grid, desc="ablation", unit="setting", disable=not progress):
-        options |= {"progress": False, "checkpoint": checkpoint and Path(checkpoint, _folder_name(cell))}
+    def attacked(built: Attack, options: dict[str, Any]) -> dict[str, Result]:
+        options |= {"progress": False, "checkpoint": Shared.of(checkpoint)}
         if cases:
             found = target_cases(built, model, x, labels, **options)
-            results = {case: getattr(found, case) for case in CASES}
-        else:
-            result = run(built, model, x, labels, **options)
-            results = {"targeted" if result.targeted else "untargeted": result}
-        for case, result in results.items():
-            rows += [{**cell, "case": case, **row} for row in _rows(result)]
-            summary.append({**cell, "case": case, **summarise(result)})
+            return {case: getattr(found, case) for case in CASES}
+        result = run(built, model, x, labels, **options)
+        return {"targeted" if result.targeted else "untargeted": result}
+
+    rows, summary = [], []
+    try:
+        for cell, built, options in tqdm(grid, desc="ablation", unit="setting", disable=not progress):
+            for case, result in attacked(built, options).items():
+                rows += [{**cell, "case": case, **row} for row in _rows(result)]
+                summary.append({**cell, "case": case, **summarise(result)})
+    except KeyboardInterrupt:
+        interrupt = KeyboardInterrupt("The settings that had finished are in this error's .result.")
+        vars(interrupt).update(result=Ablation(Table(rows), Table(summary)))
+        raise interrupt from None
     return Ablation(Table(rows), Table(summary))
 
 
 def summarise(result: Result, rows: Any = slice(None)) -> dict[str, Any]:
-    """The success rate, and the mean distance of the successes with its standard error."""
+    """The success rate, and the mean distance of the successes with its standard error.
+
+    As in the paper, an input that already meets its goal is a success at distance 0.
+    """
     result = jax.tree.map(lambda leaf: leaf[rows], result)
     found = np.asarray(result.distance, float)[result.success]
     return {
         "inputs": len(result.success),
         "success": float(np.mean(result.success)),
+        "already": int(np.sum(result.status == Status.ALREADY)),
         "distance": float(found.mean()) if len(found) else math.nan,
         "error": float(found.std(ddof=1) / math.sqrt(len(found))) if len(found) > 1 else math.nan,
-        "passes": round(float(np.mean(result.passes))),
+        "passes_used": round(float(np.mean(result.passes))),
     }
 
 
 def _rows(result: Result) -> Iterator[dict[str, Any]]:
-    columns = {name: getattr(result, name).tolist() for name in ("label", "success", "distance", "margin", "passes")}
+    columns = {name: getattr(result, name).tolist() for name in ("label", "success", "distance", "margin")}
+    columns["passes_used"] = result.passes.tolist()
     for row, status in enumerate(result.status):
         yield {"input": row, "status": Status(status).name, **{name: values[row] for name, values in columns.items()}}
 
 
 def _choices(name: str, value: Any) -> dict[Any, Any] | None:
     """An axis of the grid, by the name that each value has in the table. None for a setting that stays fixed."""
-    listed = isinstance(value, list | range) and name not in ("targets", "bounds", "mask")
-    # An array of κ is one for each input, as everywhere else.
-    listed |= isinstance(value, np.ndarray) and value.ndim == 1 and name not in RUN_SETTINGS
+    # Constraints and optimizers are named tuples.
+    listed = type(value) in (list, tuple, range) or (isinstance(value, np.ndarray | jax.Array) and value.ndim == 1)
+    listed &= name not in ("targets", "bounds", "mask", "key")
     if not listed and not isinstance(value, Mapping):
         return None
     if len(value) == 0:
         raise ValueError(f"{name} has no values to try.")
     if isinstance(value, Mapping):
         return dict(value)
+    value = value.tolist() if hasattr(value, "tolist") else value
     names = list(map(_name, value))
     unique = (f"{title} ({index + 1})" if names.count(title) > 1 else title for index, title in enumerate(names))
     return dict(zip(unique, value, strict=True))
@@ -147,7 +158,3 @@ def _name(value: Any) -> Any:
     if isinstance(value, optax.GradientTransformation):
         return ", ".join(word for word in captured(value.update) if word.startswith(OPTIMIZER_WORDS))
     return value.__name__ if inspect.isfunction(value) else describe(value)
-
-
-def _folder_name(cell: dict[str, Any]) -> str:
-    return "setting-" + hashlib.sha256(repr(sorted(cell.items())).encode()).hexdigest()[:16]

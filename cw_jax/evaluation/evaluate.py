@@ -64,7 +64,9 @@ def require_free(folder: Path, overwrite: bool) -> None:
     if any(path.exists() and not path.is_dir() for path in (folder, *folder.parents)):
         raise NotADirectoryError(f"{folder} cannot be a folder: a file is in the way.")
     if not overwrite and (taken := [name for name in FILES if (folder / name).exists()]):
-        raise FileExistsError(f"{folder / taken[0]} exists. Choose another folder, or allow overwriting.")
+        raise FileExistsError(
+            f"{folder / taken[0]} exists. Choose another folder, or give --overwrite (overwrite=True)."
+        )
 
 
 def evaluate(

@@ -1,8 +1,5 @@
 """One model, data set and threat model, on which several attacks are run."""
 
-import itertools
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +11,7 @@ from cw_jax.models.classifier import Model
 from cw_jax.models.judging import Outputs
 from cw_jax.problem import Setting
 from cw_jax.result import Result, Status
+from cw_jax.runtime.checkpoint import Shared
 from cw_jax.runtime.checks import check_inputs
 from cw_jax.runtime.run import run
 from cw_jax.threat import Inputs
@@ -24,7 +22,6 @@ class Study(NamedTuple):
     inputs: Inputs
     setting: Setting
     settings: dict[str, Any]  # For `run`.
-    runs: Iterator[int]  # Numbers the runs, each of which has a checkpoint of its own.
 
     @classmethod
     def of(cls, attack: Attack, model: Model, x: Any, labels: Any, settings: dict[str, Any]) -> "Study":
@@ -36,21 +33,21 @@ class Study(NamedTuple):
         check_inputs(call.setting, call.inputs)
         if len(call.inputs.x) == 0:
             raise ValueError("There are no inputs.")
-        return cls(model, call.inputs, call.setting, settings, itertools.count(1))
+        return cls(model, call.inputs, call.setting, settings)
 
     def attack(self, attack: Attack, rows: np.ndarray | slice = slice(None), **changes: Any) -> Result:
         """Run on these rows. `changes` override the settings; `targets` take the place of the labels."""
         chosen = jax.tree.map(lambda leaf: leaf[rows], self.inputs)
         labels = None if "targets" in changes else chosen.label
-        if (folder := self.settings.get("checkpoint")) is not None:
-            changes = {"checkpoint": Path(folder, f"run-{next(self.runs)}")} | changes
-        return run(
-            attack,
-            self.model,
-            chosen.x,
-            labels,
-            **self.settings | {"confidence": chosen.confidence, "mask": chosen.mask} | changes,
-        )
+        own = {
+            "confidence": chosen.confidence,
+            "mask": chosen.mask,
+            "checkpoint": Shared.of(self.settings.get("checkpoint")),
+        }
+        try:
+            return run(attack, self.model, chosen.x, labels, **self.settings | own | changes)
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt from None  # The rows that it names are not the caller's.
 
     def outputs(self, rows: np.ndarray | slice = slice(None)) -> Outputs:
         """The model's logits on these clean rows, and the share of draws that it accepts, averaged over draws."""

@@ -17,9 +17,9 @@ ROWS_SHOWN = 70
 class Table:
     """`table[name]` is a column, and iterating gives each row as a dict."""
 
-    def __init__(self, rows: Iterable[Mapping[str, Any]]) -> None:
+    def __init__(self, rows: Iterable[Mapping[str, Any]], columns: Iterable[str] = ()) -> None:
         self.rows = [dict(row) for row in rows]
-        self.columns = list(dict.fromkeys(name for row in self.rows for name in row))
+        self.columns = list(dict.fromkeys([*columns, *(name for row in self.rows for name in row)]))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -34,7 +34,8 @@ class Table:
 
     def where(self, **values: Any) -> "Table":
         """The rows that have all these values."""
-        return Table(row for row in self.rows if all(row[name] == value for name, value in values.items()))
+        chosen = (row for row in self.rows if all(row[name] == value for name, value in values.items()))
+        return Table(chosen, self.columns)
 
     def to_csv(self, path: str | os.PathLike[str] | None = None) -> str:
         """The table as CSV text, which is also written to `path` if one is given."""
@@ -50,7 +51,7 @@ class Table:
     def to_pandas(self) -> Any:
         import pandas
 
-        return pandas.DataFrame(self.rows)
+        return pandas.DataFrame(self.rows, columns=self.columns)
 
     def __repr__(self) -> str:
         hidden = len(self) - ROWS_SHOWN

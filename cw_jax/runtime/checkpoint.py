@@ -12,10 +12,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from cw_jax import jaxprs
 from cw_jax.attack import Call
 from cw_jax.files import results
-from cw_jax.record import describe
+from cw_jax.record import describe, describe_plainly
 from cw_jax.result import Result
 from cw_jax.tracing import Traced
 
@@ -23,11 +22,17 @@ VALUES_AT_ONCE = 2**22  # The data may be a memory map larger than memory.
 LOGIT_TOLERANCE, GRADIENT_TOLERANCE = 1e-2, 0.2  # Relative; wide enough for the rounding of another chunk size.
 
 
+class Shared(str):
+    """A folder for many runs on one model, in which each finds its own checkpoint by its data and settings."""
+
+    @classmethod
+    def of(cls, folder: str | os.PathLike[str] | None) -> "Shared | None":
+        return None if folder is None else cls(os.fspath(folder))
+
+
 class Checkpoint:
     def __init__(self, folder: str | os.PathLike[str], call: Call) -> None:
-        self.folder, self.call = Path(folder).expanduser(), call
-        self.folder.mkdir(parents=True, exist_ok=True)
-        setting = call.setting
+        self.folder, self.call, setting = Path(folder).expanduser(), call, call.setting
         self.digests = {
             "model": _digest(repr(setting.model.draws), *_contents(setting.model)),
             "data": _digest(call.inputs.x, call.inputs.label),
@@ -41,6 +46,9 @@ class Checkpoint:
                 jax.random.key_data(setting.key),
             ),
         }
+        if isinstance(folder, Shared):
+            self.folder /= f"run-{_digest(self.digests['data'], self.digests['settings'])[:16]}"
+        self.folder.mkdir(parents=True, exist_ok=True)
         self.behaviour: dict[str, np.ndarray] = {}
 
     def read(self, logits: np.ndarray, gradients: np.ndarray) -> Iterator[tuple[np.ndarray, Result]]:
@@ -60,7 +68,7 @@ class Checkpoint:
             if others:
                 raise ValueError(
                     f"The checkpoint in {self.folder} is of another run: it differs in its {' and '.join(others)}. "
-                    "Choose another folder, or delete this one to start again."
+                    "A new version of JAX can cause this too. Choose another folder, or delete this one to start again."
                 )
             yield saved["rows"], result
 
@@ -74,7 +82,7 @@ def _contents(tree: Any) -> Iterator[Any]:
     for node in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Traced)):
         if isinstance(node, Traced):
             yield from node.numbers
-            yield " ".join(equation.primitive.name for equation in jaxprs.equations(node.program.jaxpr))
+            yield describe_plainly(node.program.fingerprint).encode()
 
 
 def _digest(*parts: Any) -> str:

@@ -38,14 +38,14 @@ class Chunking:
         # XLA gains little from threads within one small convolution, so each core gets inputs of its own.
         workers = _cores() if on_cpu and mesh is None and not calls_back else 1
         share = _power_of_two(len(call.inputs.x) / layout.shards / workers)
-        lanes = math.ceil(call.lanes / layout.sharers)
-        slots = max(1, min(layout.lanes_at_once // lanes, share, limit or share))
+        layout = layout.filled(call.lanes, min(share, limit or share))
+        slots = layout.slots
         # On a CPU, empty blocks cost nothing, and one size serves every input count with the same programs.
         blocks = BLOCKS_PER_CHUNK if on_cpu else min(BLOCKS_PER_CHUNK, _power_of_two(share / slots))
         blocks = min(blocks, CHUNK_VALUES // (slots * call.lanes * call.setting.threat.low.size))
         # A lone slot is never idle, so nothing need wait for it.
         blocks = 1 if slots == 1 else blocks if limit is None else min(blocks, limit // slots)
-        layout = dataclasses.replace(layout, slots=slots, lanes_at_once=min(layout.lanes_at_once, lanes))
+        layout = dataclasses.replace(layout, capacity=min(layout.capacity, math.ceil(call.lanes / layout.sharers)))
         return cls(layout, max(1, blocks), workers)
 
     @property
@@ -68,9 +68,9 @@ class Chunking:
         layout = self.layout
         if layout.slots > 1:
             return dataclasses.replace(self, layout=dataclasses.replace(layout, slots=layout.slots // 2))
-        if layout.lanes_at_once == self.blocks == self.workers == 1:
+        if layout.capacity == self.blocks == self.workers == 1:
             raise MemoryError("The device's memory cannot hold the model's gradient for even one input.")
-        smaller = dataclasses.replace(layout, lanes_at_once=math.ceil(layout.lanes_at_once / 2))
+        smaller = dataclasses.replace(layout, capacity=math.ceil(layout.capacity / 2))
         return Chunking(smaller, 1, 1)
 
 

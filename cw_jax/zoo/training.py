@@ -69,8 +69,7 @@ def accuracy(model: PaperNet, x: Any, labels: Any) -> float:
 
 def logits(model: PaperNet, x: Any) -> np.ndarray:
     """The net's logits on a whole data set."""
-    blocks = np.resize(x, (-(-len(x) // BATCH), BATCH, *x.shape[1:]))
-    return np.concatenate([_apply(model, block) for block in blocks])[: len(x)]
+    return np.concatenate([_apply(model, x[start : start + BATCH]) for start in range(0, len(x), BATCH)])
 
 
 @jax.jit
