@@ -59,7 +59,7 @@ def ablate(
     progress: bool = True,
     **settings: Any,
 ) -> Ablation:
-    """Run an attack at every combination of the settings that are given as a list or array, or as a dict from name to value.
+    """Run an attack at every combination of the settings given as a list, an array, or a dict from name to value.
 
     Settings that differ only in their numbers share one compiled program.
 
