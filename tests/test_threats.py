@@ -107,3 +107,11 @@ def test_all_nine_targets_survive_png_files(attack, net, tmp_path):
     for image, target in zip(cases.every.x[0], cases.every.label[0], strict=True):
         Image.fromarray(image[..., 0]).save(tmp_path / "digit.png")
         assert model(np.asarray(Image.open(tmp_path / "digit.png"))[None, ..., None] / 255).argmax() == target
+
+
+@pytest.mark.parametrize("norm", ["l0", "l1"])
+def test_a_gradient_that_promises_far_too_much(norm):
+    weights = np.stack([np.zeros(2000), np.linspace(0.5, 1, 2000)], 1)
+    real, x = linear(weights, [0, -300]), np.zeros((1, 2000), np.float32)
+    result = cw.attacks.minimal(norm)(cw.models.bpda(real, lambda x: 1e4 * real(x)), x)
+    assert_close_above(result.distance, known.exact_distances(norm, real, x), 0.05)

@@ -10,14 +10,15 @@ from experiments.paper.common import Experiment, random_targets
 PAPER = {"l0": (48, 410, 5200), "l2": (0.32, 0.96, 2.22), "linf": (0.004, 0.006, 0.01)}
 FULL = {"l0": cw.attacks.l0(), "l2": cw.attacks.l2(), "linf": cw.attacks.linf()}
 SHORT = {
-    "l0": cw.attacks.l0(search=cw.search.bisection(5, factor=4.0), steps=20, share=0.35),
+    "l0": cw.attacks.l0(search=cw.search.bisection(7, factor=4.0), steps=25, share=0.3),
     "l2": cw.attacks.l2(search=cw.search.bisection(4), steps=35),
-    "linf": cw.attacks.linf(search=cw.search.bisection(2, factor=3.0), steps=30, shrink=0.7),
+    "linf": cw.attacks.linf(search=cw.search.bisection(4, factor=4.0), steps=40, shrink=0.7),
 }
 
 
 def add_arguments(parser):
     parser.add_argument("--photos", help="a folder with a subfolder of photos for each class index, such as 243/")
+    parser.add_argument("--attacks", nargs="+", help='only these, such as l2 or "minimal l0"')
 
 
 def main(argv=None):
@@ -40,9 +41,11 @@ def main(argv=None):
         "random target": {"targets": random_targets(labels, logits.shape[1])},
         "least likely": {"targets": logits.argmin(1)},
     }
-    attacks = {f"minimal {norm}": cw.attacks.minimal(norm, passes=run.sized(100, 100, 1000)) for norm in PAPER}
+    passes = dict.fromkeys(PAPER, 1000) if run.arguments.size == "paper" else {"l0": 300, "l2": 100, "linf": 100}
+    attacks = {f"minimal {norm}": cw.attacks.minimal(norm, passes=passes[norm]) for norm in PAPER}
     attacks = run.sized({"l2": SHORT["l2"]}, attacks | SHORT, attacks | FULL)
-    for name, attack in attacks.items():
+    for name in run.arguments.attacks or attacks:
+        attack = attacks[name]
         for (case, goal), paper in zip(goals.items(), PAPER[attack.norm], strict=True):
             result = cw.run(attack, model, x, levels=256, checkpoint=run.checkpoint(name, case), **goal)
             rows.append({"attack": name, "case": case, **summarise(result), "paper": paper})

@@ -88,6 +88,8 @@ class Proximal(struct.PyTreeNode):
         trust = self.last_trust + (self.trust - self.last_trust) * heat
         least = jnp.where(leap, jnp.where(view.best < jnp.inf, view.best / 3, 0), distance / (1 + trust))
         most = jnp.where(leap, 1.6 * view.best, distance * (1 + 2 * trust))
+        floor = (view.haste > 0) * (1 + view.haste) * distance
+        least, most = jnp.maximum(least, floor), jnp.maximum(most, floor)
         if problem.setting.norm == "l0":
             least, most = jnp.maximum(jnp.floor(least), 1), jnp.ceil(most)
 

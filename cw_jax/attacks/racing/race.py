@@ -21,6 +21,8 @@ from cw_jax.problem import Probe, Problem, select
 RIVALS = 9
 MOST_CANDIDATES = 64  # Each holds a copy of the input.
 SCATTER = 0.4  # Of a candidate's start, relative to the largest entry of the best change so far.
+PATIENCE = 40  # Passes without any success, after which each step grows the change by HASTE.
+HASTE = 0.04
 NOISE_STRIDE = 97  # Rolling one draw of noise costs far less than drawing at every step.
 
 
@@ -106,12 +108,17 @@ class Race(Method):
         best, delta = jnp.minimum(state.best, probe.distance), probe.point - problem.x
         noise = jnp.roll(heat.noise.ravel(), heat.step * NOISE_STRIDE).reshape(delta.shape)
         bold = heat.number >= self._tame(problem)
-        view = View(delta, shortfall, -shortfall_gradient, gap, best, noise, heat.step, heat.length, opening, bold)
+        # Toward a far class the gradient keeps promising too much, and steps that trust it would never arrive.
+        overdue = jnp.isinf(state.best) & (state.spent >= PATIENCE)
+        haste = jnp.where(overdue & ~probe.met, HASTE, 0).astype(gap.dtype)
+        view = View(
+            delta, shortfall, -shortfall_gradient, gap, best, noise, heat.step, heat.length, opening, bold, haste
+        )
 
         # The secant from the clean input needs no gradient, so misleading gradients cannot fool the ranking.
         distance, stretch = problem.distance(probe.point), gap / jnp.maximum(gap - shortfall, 1e-3 * gap)
         estimate = (distance + (problem.setting.norm == "l0") / 2) * stretch ** jnp.where(stretch > 1, self.doubt, 0.6)
-        better = (estimate < heat.candidate.estimate) & (distance > 0) & (~opening | (heat.step > 0))
+        better = ((estimate < heat.candidate.estimate) | overdue) & (distance > 0) & (~opening | (heat.step > 0))
         heat = heat._replace(
             candidate=select(better, Candidate(aim.rival, delta, estimate), heat.candidate),
             step=heat.step + 1,

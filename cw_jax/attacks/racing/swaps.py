@@ -73,14 +73,15 @@ class Swaps(struct.PyTreeNode):
         """How many of the best entrants to add, and how many of the weakest pixels to drop."""
         limit, fooled = jnp.maximum(view.best - 1, 1), held.shortfall < 0
         needed = 1 + jnp.sum(jnp.cumsum(gains) < held.shortfall)
-        grown = jnp.minimum(jnp.ceil(self.growth * needed), limit - count)
+        owed = jnp.ceil(view.haste * count)
+        grown = jnp.minimum(jnp.maximum(jnp.ceil(self.growth * needed), 2 * owed), limit - count)
         surplus = jnp.sum(jnp.cumsum(jnp.maximum(losses, 0.1 * view.gap / count)) < -held.shortfall)
         shed = jnp.clip(jnp.where(fooled, surplus, (count - limit + 1) // 2), 1, count - 1)
         swapped = jnp.maximum(
             jnp.round(count * self.share * (0.1 + view.remaining) * jnp.abs(view.noise.ravel()[0])), 1
         )
         cases = [~fooled & (count < limit), (fooled | (count > limit)) & (count > 1)]
-        harmful = jnp.minimum(jnp.sum(losses < 0), grown)
+        harmful = jnp.minimum(jnp.sum(losses < 0), grown - owed)
         return jnp.select(cases, [grown, 0], swapped), jnp.select(cases, [harmful, shed], swapped)
 
     def _learn(self, problem: Problem, search: Search, view: View) -> Search:

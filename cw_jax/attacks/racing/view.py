@@ -18,6 +18,7 @@ class View(NamedTuple):
     length: jax.Array  # Of this heat, in steps.
     opening: jax.Array  # This is the candidate's first heat.
     bold: jax.Array  # This candidate distrusts the gradient's sizes.
+    haste: jax.Array  # The share by which the change must grow: 0, unless a first success is overdue.
 
     @property
     def remaining(self) -> jax.Array:
