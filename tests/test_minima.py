@@ -95,3 +95,12 @@ def test_minimal_matches_an_exact_solver_on_a_relu_net(norm):
     ]
     ratios = np.asarray(cw.attacks.minimal(norm)(model, x).distance) / exact
     assert ratios.min() > 0.999 and ratios.mean() < 1.02
+
+
+def test_targeted_minimal_keeps_up_with_the_papers_attack_on_every_target(mnist):
+    x, labels = cw.zoo.digits(3)
+    quick, long = (
+        cw.target_cases(attack, mnist, x, labels, progress=False).every.distance
+        for attack in (cw.attacks.minimal("l2", passes=100), cw.attacks.l2(steps=40))
+    )
+    assert np.max(quick / long) < 1.15 and np.mean(quick / long) < 1.02

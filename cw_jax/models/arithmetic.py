@@ -10,8 +10,9 @@ from cw_jax import jaxprs
 from cw_jax.tracing import Traced
 
 FLOAT32_ERROR = 2.0**-18  # 64 roundings: long sums taken in another order differ by several.
-TF32_ERROR = 2.0**-11
-BFLOAT16_ERROR = 2.0**-8
+# Two roundings, since a search keeps the luckiest of many points.
+TF32_ERROR = 2.0**-10
+BFLOAT16_ERROR = 2.0**-7
 PRODUCTS = ("dot_general", "conv_general_dilated")
 ROUNDED = (*PRODUCTS, "add", "sub", "mul", "div", "convert_element_type")
 
@@ -38,9 +39,9 @@ def arithmetic_of(model: Traced, logit_dtype: np.dtype) -> Arithmetic:
     for equation in jaxprs.equations(model.program.jaxpr):
         name = equation.primitive.name
         if name in ROUNDED and jnp.issubdtype(dtype := equation.outvars[0].aval.dtype, jnp.floating):
-            error = max(error, float(jnp.finfo(dtype).eps) / 2)
+            error = max(error, float(jnp.finfo(dtype).eps))
         if name == "reduce_precision":
-            error = max(error, 2.0 ** -(equation.params["mantissa_bits"] + 1))
+            error = max(error, 2.0 ** -equation.params["mantissa_bits"])
         if name in PRODUCTS:
             default_products |= equation.params["precision"] != (jax.lax.Precision.HIGHEST,) * 2
     return Arithmetic(error, default_products, float(jnp.finfo(logit_dtype).eps))

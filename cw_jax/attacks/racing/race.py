@@ -23,6 +23,7 @@ MOST_CANDIDATES = 64  # Each holds a copy of the input.
 SCATTER = 0.4  # Of a candidate's start, relative to the largest entry of the best change so far.
 PATIENCE = 40  # Passes without any success, after which each step grows the change by HASTE.
 HASTE = 0.04
+BLUR, LAST_BLUR = 0.06, 0.005  # Of the clean margin, at the start and end of a heat.
 NOISE_STRIDE = 97  # Rolling one draw of noise costs far less than drawing at every step.
 
 
@@ -38,13 +39,21 @@ class Aim(NamedTuple):
     delta: jax.Array
     rival: jax.Array
     committed: jax.Array
+    blur: jax.Array  # Classes within about this many logits of the leader share its part in a target's gradient.
 
     def shortfall(self, logits: jax.Array, goal: Goal) -> jax.Array:
         toward_rival = goal.confidence + logits[goal.label] - logits[self.rival]
         return jnp.where(self.committed, toward_rival, goal.shortfall(logits))
 
     def attempt(self, problem: Problem) -> tuple[Probe, jax.Array]:
-        return problem.differentiate(problem.x + self.delta, self.shortfall)
+        score = self._blurred if problem.clean.goal.targeted else self.shortfall
+        return problem.differentiate(problem.x + self.delta, score)
+
+    def _blurred(self, logits: jax.Array, goal: Goal) -> jax.Array:
+        """A target must beat every class, and steps against only the leader would zigzag between them."""
+        others = jax.lax.stop_gradient(logits).at[goal.label].set(-jnp.inf)
+        weights = jax.nn.softmax((others - others.max()) / jnp.maximum(self.blur, jnp.finfo(others.dtype).tiny))
+        return jnp.sum(weights * logits) - logits[goal.label]
 
 
 class Candidate(NamedTuple):
@@ -96,7 +105,9 @@ class Race(Method):
     def aim(self, problem: Problem, state: State) -> Aim:
         # The first candidate, and any that has got through the early stages, may take whichever class comes.
         committed = (state.heat.number > 0) & (state.stage < 2) & (not problem.clean.goal.targeted)
-        return Aim(state.heat.walk.delta, state.heat.candidate.rival, committed)
+        remaining = (1 - state.heat.step / jnp.maximum(state.heat.length, 1)).clip(0).astype(problem.x.dtype)
+        blur = (BLUR * remaining + LAST_BLUR) * jnp.nan_to_num(problem.clean.scale, posinf=0)
+        return Aim(state.heat.walk.delta, state.heat.candidate.rival, committed, blur)
 
     def absorb(self, problem: Problem, state: State, probe: Probe, shortfall_gradient: jax.Array) -> State:
         heat, aim, opening = state.heat, self.aim(problem, state), state.stage == 0
