@@ -20,6 +20,7 @@ from cw_jax.threat import Inputs
 
 SAMPLE = 32
 LONGER_SAMPLE = 16
+RETRACES = 3  # Two draws of faint noise can agree by chance.
 NOTABLE_SHARE = 0.1  # Of a sample; one odd input is no pattern.
 NOTABLE_GAIN = 0.05
 MASKING = "This is gradient masking. Give the attack a smooth gradient with cw.models.bpda, and evaluate again."
@@ -60,9 +61,7 @@ def model_signs(study: Study, correct: np.ndarray) -> list[Sign]:
                 "Return logits, not probabilities, and wrap any step without a gradient in cw.models.bpda.",
             )
         )
-    again = study._replace(setting=setting.replace(model=Classifier.of(study.model, setting.threat.example)))
-    first, second = study.outputs(rows).logits, again.outputs(rows).logits
-    if not np.allclose(first, second, rtol=0, atol=1e-5 * np.ptp(first[np.isfinite(first)]), equal_nan=True):
+    if any(_changes_when_retraced(study, rows) for _ in range(RETRACES)):
         signs.append(
             Sign(
                 "random output",
@@ -133,6 +132,14 @@ def attack_signs(study: Study, result: Result, passes: int, surrogate: Model | N
         finding = f"{name}: three times the passes cut the distances of {found.sum()} inputs by {gain:.0%}."
         signs.append(Sign("still falling", finding, f"Raise passes above {passes}."))
     return merged(result, longer, rows), signs
+
+
+def _changes_when_retraced(study: Study, rows: np.ndarray) -> bool:
+    model = Classifier.of(study.model, study.setting.threat.example)
+    first, second = (
+        one.outputs(rows).logits for one in (study, study._replace(setting=study.setting.replace(model=model)))
+    )
+    return not np.allclose(first, second, rtol=0, atol=1e-5 * np.ptp(first[np.isfinite(first)]), equal_nan=True)
 
 
 @jax.jit
