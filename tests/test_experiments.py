@@ -2,8 +2,12 @@
 
 import importlib
 
+import numpy as np
 import pandas as pd
 import pytest
+
+import cw_jax as cw
+from experiments.paper.nets import Nets
 
 pytestmark = pytest.mark.slow
 
@@ -13,8 +17,8 @@ CLAIMS = {
     "table4": lambda table: table.query("attack == 'minimal l2'").success.eq(1).all(),
     "table5": lambda table: table.success.eq(1).all() and table.distance.idxmin() == 0,
     "table6": lambda table: table.success.tolist() == [1, 1, 1, 0],
-    "figure8": lambda table: table.success.eq(1).all() and table.accuracy.min() > 0.5,
-    "figures9_10": lambda table: table.untargeted.ge(table.targeted).all() and table.untargeted.max() > 0,
+    "figure8": lambda table: table.success.eq(1).all() and table["JSMA-F's success"].iloc[-1] == 0,
+    "figures9_10": lambda table: table.query("receiver == 'distilled'").targeted.iloc[[0, -1]].tolist() == [0, 1],
     "figures3_7": lambda table: table.success.eq(1).all() and table.inputs.eq(9).all(),
 }
 
@@ -25,3 +29,11 @@ def test_the_quick_size_shows_the_claim(name, tmp_path):
     script.main(["--size", "quick", "--out", str(tmp_path), "--nets", str(tmp_path / "nets")])
     assert CLAIMS[name](pd.read_csv(tmp_path / f"{name}.csv"))
     assert (tmp_path / f"{name}.png").exists() == name.startswith("figure")
+
+
+def test_a_net_is_trained_once_and_kept(tmp_path):
+    x, labels = cw.zoo.digits()
+    np.savez(tmp_path / "mnist.npz", x_train=np.uint8(np.round(255 * x)), y_train=labels)
+    assert cw.zoo.accuracy(Nets(tmp_path, tmp_path).load("mnist-T1"), x, labels) > 0.5
+    (tmp_path / "mnist.npz").unlink()
+    assert cw.zoo.accuracy(Nets(tmp_path, tmp_path).load("mnist-T1"), x, labels) > 0.5

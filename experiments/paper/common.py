@@ -27,7 +27,7 @@ class Experiment:
             add_arguments(parser)
         self.arguments = parser.parse_args(argv)
         self.quick, self.out = self.arguments.size == "quick", self.arguments.out
-        self.nets = nets.Nets(self.arguments.data, self.arguments.nets, toy=self.quick)
+        self.nets = nets.Nets(self.arguments.data, self.arguments.nets, stand_ins=self.quick)
         self.out.mkdir(parents=True, exist_ok=True)
 
     def sized(self, *values):

@@ -23,9 +23,9 @@ def main(argv=None):
     rows = cw.transfer(
         run.nets.load("mnist-first-half"),
         {name: run.nets.load(net) for name, net in receivers.items()},
-        *cw.zoo.digits(run.sized(4, 100, 1000)),
+        *cw.zoo.digits(run.sized(2, 100, 1000)),
         confidences=CONFIDENCES,
-        attack=cw.attacks.l2(steps=run.sized(20, 100, 1000)),
+        attack=cw.attacks.l2(steps=run.sized(50, 100, 1000)),
         checkpoint=run.checkpoint(),
     )
     table = run.report(

@@ -47,16 +47,18 @@ RECIPES = {
 
 @dataclasses.dataclass
 class Nets:
-    """With `toy`, small nets are trained for moments on bundled digits, which shows only that the code runs."""
+    """With `stand_ins`, nothing is trained: the bundled plain or distilled net takes each one's place."""
 
     data: Path | None
     folder: Path
-    toy: bool = False
+    stand_ins: bool = False
 
     def load(self, name):
         if name not in RECIPES:
             return cw.zoo.load(name)
-        path = self.folder / f"{'toy-' * self.toy}{name}.npz"
+        if self.stand_ins:
+            return cw.zoo.load("mnist" if RECIPES[name].temperature in (None, 1) else "mnist-distilled")
+        path = self.folder / f"{name}.npz"
         if not path.exists():
             cw.zoo.save(path, self._train(RECIPES[name]))
         return cw.zoo.load(path)
@@ -73,12 +75,8 @@ class Nets:
 
     def _train(self, recipe):
         rngs, settings = nnx.Rngs(recipe.half or 0), {"epochs": recipe.epochs, "optimizer": recipe.optimizer}
-        if self.toy:
-            (x, labels), net = cw.zoo.digits(), cw.zoo.PaperNet(filters=4, hidden=64, rngs=rngs)
-            settings = {"epochs": 8, "optimizer": Recipe.optimizer}
-        else:
-            x, labels = self._read(recipe.data, "train")
-            net = (cw.zoo.PaperNet if recipe.data == "mnist" else cw.zoo.PaperNet.cifar10)(rngs=rngs)
+        x, labels = self._read(recipe.data, "train")
+        net = (cw.zoo.PaperNet if recipe.data == "mnist" else cw.zoo.PaperNet.cifar10)(rngs=rngs)
         if recipe.half is not None:
             x, labels = (np.array_split(array, 2)[recipe.half] for array in (x, labels))
         if recipe.mirrored:

@@ -32,8 +32,8 @@ def main(argv=None):
         objective=[getattr(cw.objectives, name) for name in (("f4", "f6") if run.quick else PAPER)],
         constraint=[getattr(cw.constraints, name) for name in CONSTRAINTS[: run.sized(1, 3, 3)]],
         # The objectives built on probabilities need c to range over many orders of magnitude.
-        search=cw.search.bisection(run.sized(3, 10, 20), factor=10.0),
-        steps=run.sized(20, 100, 10_000),
+        search=cw.search.bisection(run.sized(6, 10, 20), factor=10.0),
+        steps=run.sized(100, 100, 10_000),
         cases=True,
         checkpoint=run.checkpoint(),
     )
