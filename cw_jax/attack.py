@@ -4,19 +4,17 @@ import math
 from typing import Any, NamedTuple, TypedDict, Unpack
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from cw_jax import engine, programs
+from cw_jax import engine, programs, threads
+from cw_jax.chunking import Chunking
 from cw_jax.layout import Layout
 from cw_jax.models.classifier import Classifier, Model, trace_batch
 from cw_jax.problem import Setting
 from cw_jax.record import Record
 from cw_jax.result import Result
 from cw_jax.threat import Inputs, as_batch, describe_inputs, describe_threat
-
-UNLIMITED = np.int32(2**31 - 1)
 
 
 class Options(TypedDict, total=False):
@@ -66,14 +64,16 @@ class Attack(struct.PyTreeNode):
                 where `x` may change. `channel_axis`, along which values count once in L0. `key`, for randomness.
                 `mesh`, the devices to spread the lanes over.
         """
-        call = Call.of(self, model, x, labels, options)
-        count, layout = len(call.inputs.x), call.layout(options.get("mesh"))
-        if count == 0:
-            return jax.tree.map(jnp.asarray, call.no_rows()).with_record(call.record())
-        job, deal = call.job(layout), layout.deal(count, math.ceil(count / layout.shards / layout.slots) * layout.slots)
-        rows = programs.start(job, deal.spread(call.inputs), deal.counts)
-        rows = programs.advance(job, rows, np.full(layout.shards, UNLIMITED))
-        return deal.collect(programs.finish(job, rows, deal.counts)).with_record(call.record())
+        call, mesh = Call.of(self, model, x, labels, options), options.get("mesh")
+        if len(call.inputs.x) == 0:
+            result = jax.device_put(call.no_rows())
+        elif (chunking := call.chunking(mesh)).workers == 1 or programs.under_trace(
+            (call.method, call.setting, call.inputs)
+        ):
+            result = _at_once(call, call.layout(mesh))
+        else:
+            result = _on_each_core(call, chunking)
+        return result.with_record(call.record())
 
 
 class Call(NamedTuple):
@@ -115,6 +115,9 @@ class Call(NamedTuple):
     def layout(self, mesh: Any) -> Layout:
         return Layout.fit(self.setting.model, self.lanes, self.method.maps_lanes, len(self.inputs.x), mesh)
 
+    def chunking(self, mesh: Any, limit: int | None = None) -> Chunking:
+        return Chunking.fit(self.setting.replace(layout=self.layout(mesh)), self.lanes, len(self.inputs.x), limit)
+
     def job(self, layout: Layout) -> engine.Job:
         verifier = trace_batch(self.model, layout.slots + 1, self.setting.threat.example)
         return engine.Job(self.method, self.setting.replace(layout=layout), verifier)
@@ -131,6 +134,28 @@ class Call(NamedTuple):
         return Result(
             x, success, integers, floats, integers, floats, integers, integers, self.attack.norm, threat.targeted
         )
+
+
+def _at_once(call: Call, layout: Layout) -> Result:
+    count = len(call.inputs.x)
+    job, deal = call.job(layout), layout.deal(count, math.ceil(count / layout.shards / layout.slots) * layout.slots)
+    inputs = deal.spread(call.inputs)
+    programs.prepare(job, inputs, deal.counts)
+    return deal.collect(programs.solve(job, inputs, deal.counts))
+
+
+def _on_each_core(call: Call, chunking: Chunking) -> Result:
+    job, inputs = call.job(chunking.layout), jax.device_get(call.inputs)
+    chunks = chunking.split(np.arange(len(inputs.x)))
+
+    def solve(chunk: np.ndarray) -> Result:
+        deal, held = chunking.take(inputs, chunk)
+        return deal.collect(jax.device_get(programs.solve(job, held, deal.counts)))
+
+    with threads.pool(chunking.workers) as pool:
+        deal, held = chunking.take(inputs, chunks[0])
+        programs.prepare(job, held, deal.counts)
+        return jax.device_put(jax.tree.map(lambda *parts: np.concatenate(parts), *pool.map(solve, chunks)))
 
 
 def _as_key(key: Any) -> jax.Array:

@@ -6,11 +6,12 @@ Each takes the job, its rows, and one number for each shard.
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from cw_jax import engine
 from cw_jax.layout import INPUTS, first_device
@@ -18,6 +19,7 @@ from cw_jax.result import Result
 
 # A program holds about 500 memory mappings, and Linux kills a process that asks for more than 65,530.
 PROGRAMS_KEPT = 40
+UNLIMITED = np.int32(2**31 - 1)
 
 
 def compiler_options(mesh: Any) -> dict[str, Any]:
@@ -29,26 +31,61 @@ def compiler_options(mesh: Any) -> dict[str, Any]:
 
 
 def start(job: engine.Job, inputs: Any, counts: Any) -> engine.Row:
-    return _call(engine.start, job, inputs, counts)
+    return _bound(engine.start, job, inputs, counts)()
 
 
 def advance(job: engine.Job, rows: engine.Row, steps: Any) -> engine.Row:
     """Uses up `rows`, whose memory the new ones take over."""
-    return _call(engine.advance, job, rows, steps)
+    return _bound(engine.advance, job, rows, steps)()
 
 
 def finish(job: engine.Job, rows: engine.Row, counts: Any) -> Result:
+    return _bound_finish(job, rows, counts)()
+
+
+def solve(job: engine.Job, inputs: Any, counts: np.ndarray) -> Result:
+    """All three in turn."""
+    return finish(job, advance(job, start(job, inputs, counts), np.full_like(counts, UNLIMITED)), counts)
+
+
+def prepare(job: engine.Job, inputs: Any, counts: Any) -> None:
+    """Compile all three for arguments like these. XLA works on one while Python traces the next."""
+    first = _bound(engine.start, job, inputs, counts)
+    if under_trace(first.args):
+        return
+    sharding = _sharding_of_rows(job, inputs)
+    rows = jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding, weak_type=leaf.weak_type),
+        first.func.eval_shape(*first.args),  # type: ignore[attr-defined]
+    )
+    slowest_first = _bound(engine.advance, job, rows, counts), first, _bound_finish(job, rows, counts)
+    with ThreadPoolExecutor() as pool:
+        lowered = (program.func.lower(*program.args) for program in slowest_first)  # type: ignore[attr-defined]
+        list(pool.map(jax.stages.Lowered.compile, lowered))
+
+
+def under_trace(args: Any) -> bool:
+    """Whether the caller is inside `jax.jit`, `jax.vmap` or the like."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in [jax.lax.neg(np.int32(0)), *jax.tree.leaves(args)])
+
+
+def _sharding_of_rows(job: engine.Job, inputs: Any) -> Any:
+    if (mesh := job.setting.layout.mesh) is not None:
+        return NamedSharding(mesh, PartitionSpec(INPUTS))
+    return next((leaf.sharding for leaf in jax.tree.leaves((inputs, job)) if getattr(leaf, "committed", False)), None)
+
+
+def _bound_finish(job: engine.Job, rows: engine.Row, counts: Any) -> functools.partial[Any]:
     # Without the method, all attacks in one norm share this program.
     setting = job.setting.replace(layout=dataclasses.replace(job.setting.layout, capacity=1))
-    return _call(engine.finish, job.replace(method=None, setting=setting), rows._replace(state=None), counts)
+    return _bound(engine.finish, job.replace(method=None, setting=setting), rows._replace(state=None), counts)
 
 
-def _call(function: Callable[..., Any], *args: Any) -> Any:
+def _bound(function: Callable[..., Any], *args: Any) -> functools.partial[Any]:
     leaves, structure = jax.tree.flatten(args)
-    nested = any(isinstance(leaf, jax.core.Tracer) for leaf in [jax.lax.neg(np.int32(0)), *leaves])
     # JAX takes compiler options only from the outermost jit.
-    options = () if nested else tuple(compiler_options(args[0].setting.layout.mesh).items())
-    return _jitted(function, options, (structure, tuple(map(np.shape, leaves))))(*args)
+    options = () if under_trace(leaves) else tuple(compiler_options(args[0].setting.layout.mesh).items())
+    return functools.partial(_jitted(function, options, (structure, tuple(map(np.shape, leaves)))), *args)
 
 
 @functools.lru_cache(maxsize=PROGRAMS_KEPT)

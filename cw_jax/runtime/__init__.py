@@ -1,1 +1,1 @@
-"""The host side of an attack: checks, chunks, threads and progress."""
+"""The host side of an attack: checks, progress and checkpoints."""

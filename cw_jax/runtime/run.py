@@ -6,16 +6,18 @@ from typing import Any, Unpack
 
 import jax
 import numpy as np
+from jax.sharding import AbstractMesh, Mesh
 from tqdm.auto import tqdm
 
 from cw_jax.arguments import require_count
 from cw_jax.attack import Attack, Call, Options
+from cw_jax.chunking import Chunking
 from cw_jax.models.classifier import Model
 from cw_jax.norms import NAMES
 from cw_jax.result import Result
 from cw_jax.runtime.checkpoint import Checkpoint
 from cw_jax.runtime.checks import check_inputs
-from cw_jax.runtime.chunking import Chunking
+from cw_jax.runtime.hosts import Hosts
 from cw_jax.runtime.ledger import Ledger
 from cw_jax.runtime.work import Work
 
@@ -51,9 +53,17 @@ def run(
     with jax.set_mesh(None):
         call = Call.on_host(attack, model, x, labels, options)
         check_inputs(call.setting, call.inputs)
-        chunking = Chunking.fit(call, options.get("mesh"), limit)
+        chunking = call.chunking(_devices(call, options.get("mesh")), limit)
         saved = None if checkpoint is None else Checkpoint(checkpoint, call)
         return _complete(Ledger(call, saved, mapped=isinstance(x, np.memmap)), chunking, progress)
+
+
+def _devices(call: Call, mesh: Any) -> Any:
+    if isinstance(mesh, AbstractMesh):
+        raise TypeError("cw.run needs a mesh of real devices. An AbstractMesh suits only the direct call.")
+    # A model that runs in a callback, as PyTorch's do, has a device of its own.
+    placed = mesh is not None or jax.default_device.value is not None or call.setting.model.calls_back
+    return mesh if placed or jax.local_device_count() == 1 else Mesh(np.array(jax.local_devices()), "devices")
 
 
 def _complete(ledger: Ledger, chunking: Chunking, progress: bool) -> Result:
@@ -64,7 +74,7 @@ def _complete(ledger: Ledger, chunking: Chunking, progress: bool) -> Result:
                 Work(ledger, chunking, bar).do()
             except jax.errors.JaxRuntimeError as error:
                 # Hosts have no way to agree on a smaller size once one of them has failed.
-                if not OUT_OF_MEMORY.search(str(error)) or chunking.hosts.several:
+                if not OUT_OF_MEMORY.search(str(error)) or Hosts(chunking.layout.mesh).several:
                     raise
                 chunking = chunking.halved()
             except KeyboardInterrupt as interrupt:

@@ -1,17 +1,15 @@
-"""How a run's inputs are divided between cores, devices and time."""
+"""How a call's inputs are divided between cores, devices and time."""
 
 import dataclasses
 import math
-import os
-from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh, Mesh
 
-from cw_jax.attack import Call
-from cw_jax.layout import Layout, first_device
-from cw_jax.runtime.hosts import Hosts
+from cw_jax.layout import Deal, Layout, first_device
+from cw_jax.problem import Setting
+from cw_jax.threads import cores
+from cw_jax.threat import Inputs
 
 BLOCKS_PER_CHUNK = 32  # Inputs waiting for a slot keep the slots busy while quick inputs finish.
 CHUNK_VALUES = 2**24  # But no more of them than this many input values, over all lanes.
@@ -26,26 +24,22 @@ class Chunking:
     workers: int
 
     @classmethod
-    def fit(cls, call: Call, mesh: Any, limit: int | None) -> "Chunking":
-        if isinstance(mesh, AbstractMesh):
-            raise TypeError("cw.run needs a mesh of real devices. An AbstractMesh suits only the direct call.")
-        # A model that runs in a callback, as PyTorch's do, has threads and devices of its own.
-        calls_back = call.setting.model.calls_back
-        if mesh is None and jax.local_device_count() > 1 and jax.default_device.value is None and not calls_back:
-            mesh = Mesh(np.array(jax.local_devices()), "devices")
-        layout = call.layout(mesh)
+    def fit(cls, setting: Setting, lanes: int, count: int, limit: int | None = None) -> "Chunking":
+        """For `count` inputs of `lanes` lanes each, with at most `limit` of them in one core or device."""
+        layout = setting.layout
         on_cpu = first_device(layout.mesh).platform == "cpu"
         # XLA gains little from threads within one small convolution, so each core gets inputs of its own.
-        workers = _cores() if on_cpu and mesh is None and not calls_back else 1
-        share = _power_of_two(len(call.inputs.x) / layout.shards / workers)
-        layout = layout.filled(call.lanes, min(share, limit or share))
+        # A model that runs in a callback, as PyTorch's do, has its own threads.
+        workers = cores() if on_cpu and layout.mesh is None and not setting.model.calls_back else 1
+        share = _power_of_two(count / layout.shards / workers)
+        layout = layout.filled(lanes, min(share, limit or share))
         slots = layout.slots
         # On a CPU, empty blocks cost nothing, and one size serves every input count with the same programs.
         blocks = BLOCKS_PER_CHUNK if on_cpu else min(BLOCKS_PER_CHUNK, _power_of_two(share / slots))
-        blocks = min(blocks, CHUNK_VALUES // (slots * call.lanes * call.setting.threat.low.size))
+        blocks = min(blocks, CHUNK_VALUES // (slots * lanes * setting.threat.low.size))
         # A lone slot is never idle, so nothing need wait for it.
         blocks = 1 if slots == 1 else blocks if limit is None else min(blocks, limit // slots)
-        layout = dataclasses.replace(layout, capacity=min(layout.capacity, math.ceil(call.lanes / layout.sharers)))
+        layout = dataclasses.replace(layout, capacity=min(layout.capacity, math.ceil(lanes / layout.sharers)))
         return cls(layout, max(1, blocks), workers)
 
     @property
@@ -53,15 +47,16 @@ class Chunking:
         """Rows on one shard."""
         return self.blocks * self.layout.slots
 
-    @property
-    def hosts(self) -> Hosts:
-        return Hosts(self.layout.mesh)
-
     def split(self, rows: np.ndarray) -> list[np.ndarray]:
         """Chunks of near-equal length, as many for each worker."""
         turns = math.ceil(len(rows) / (self.size * self.layout.shards * self.workers))
         count = min(turns * self.workers, math.ceil(len(rows) / (self.layout.slots * self.layout.shards)))
         return np.array_split(rows, count) if count else []
+
+    def take(self, inputs: Inputs, chunk: np.ndarray) -> tuple[Deal, Inputs]:
+        """These inputs, padded to the chunk's size."""
+        deal = self.layout.deal(len(chunk), self.size)
+        return deal, jax.tree.map(lambda leaf: leaf[chunk[deal.sources]], inputs)
 
     def halved(self) -> "Chunking":
         """The same with about half the memory."""
@@ -72,10 +67,6 @@ class Chunking:
             raise MemoryError("The device's memory cannot hold the model's gradient for even one input.")
         smaller = dataclasses.replace(layout, capacity=math.ceil(layout.capacity / 2))
         return Chunking(smaller, 1, 1)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _power_of_two(least: float) -> int:
