@@ -1,9 +1,12 @@
 """The four distances, for one input."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
 NAMES = {"l2": "L2", "linf": "L∞", "l1": "L1", "l0": "L0"}
+FEW_CHANNELS = 4  # Adding this many slices is far faster than a reduction over so short an axis.
 
 
 def distance(norm: str, delta: jax.Array, channel_axis: int | None = None) -> jax.Array:
@@ -21,7 +24,11 @@ def distance(norm: str, delta: jax.Array, channel_axis: int | None = None) -> ja
 
 def per_pixel(values: jax.Array, channel_axis: int | None) -> jax.Array:
     """Sum over the channels, keeping the axis so that the result broadcasts against the input."""
-    return values if channel_axis is None else values.sum(channel_axis, keepdims=True)
+    if channel_axis is None:
+        return values
+    if (channels := values.shape[channel_axis]) > FEW_CHANNELS:
+        return values.sum(channel_axis, keepdims=True)
+    return functools.reduce(jnp.add, jnp.split(values, channels, channel_axis))
 
 
 def ratio(numerator: jax.Array, denominator: jax.Array, otherwise: jax.Array | float = 0.0) -> jax.Array:

@@ -147,10 +147,10 @@ class Problem(NamedTuple):
         if coarse.dtype != point.dtype:
             point = point.astype(coarse.dtype)
             point = jax.lax.optimization_barrier(point).astype(self.x.dtype)
-        logits, pull_back = jax.vjp(self._logits, point)
+        logits, pull_back = jax.vjp(self.logits, point)
         return self.judge(point, logits), lambda weights: pull_back(weights)[0]
 
-    def _logits(self, point: jax.Array) -> jax.Array:
+    def logits(self, point: jax.Array) -> jax.Array:
         outputs = self.setting.model(point, self.setting.draw_key(self.tick))
         return effective_logits(outputs, self.clean.goal, self.setting.model.draws, self.clean.scale)
 

@@ -72,7 +72,7 @@ def inception(bench):
     """The solver's time is that of the same attack on a near-free model of the same shapes."""
     rngs = nnx.Rngs(0)
     x, dense = np.asarray(rngs.uniform((1, 299, 299, 3))), nnx.Linear(299, 1000, rngs=rngs)
-    models = cw.zoo.inception_v3(), lambda x: dense(jnp.sum(x * x[:, :1], (1, 3)))
+    models = cw.zoo.inception_v3(), lambda x: dense(jnp.square(x).reshape(len(x), -1, 299).sum(1))
     attacks = {f"minimal {norm}": cw.attacks.minimal(norm, passes=40) for norm in NAMES}
     attacks["l2"] = cw.attacks.l2(steps=20, search=cw.search.bisection(2))
     for name, attack in attacks.items():

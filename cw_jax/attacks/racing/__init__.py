@@ -7,6 +7,7 @@ from flax import struct
 from cw_jax import norms
 from cw_jax.arguments import require_choice, require_count
 from cw_jax.attack import Attack, Task
+from cw_jax.attacks.racing.flat import Flat
 from cw_jax.attacks.racing.proximal import Proximal
 from cw_jax.attacks.racing.race import Race, Stage
 from cw_jax.attacks.racing.relay import Relay
@@ -55,7 +56,9 @@ class Minimal(Attack):
         return f"minimal({self.name!r}, passes={self.passes})"
 
     def method(self, task: Task) -> Method:
-        steps = max(1, self.passes // task.draws)
+        return Flat(self._races(max(1, self.passes // task.draws)))
+
+    def _races(self, steps: int) -> Method:
         proximal = Race(STEPS[self.name], STAGES[self.name], DOUBT[self.name], steps)
         if self.name != "l0":
             return proximal

@@ -60,7 +60,7 @@ class Proximal(struct.PyTreeNode):
 
         heat = view.remaining**2
         evening = jnp.where(leap, view.bold, self.last_evening + (self.evening - self.last_evening) * heat)
-        direction = mean * (mean_square * mean.size + GRADIENT_FLOOR**2) ** (-evening / 2)
+        direction = mean * _power(mean_square * mean.size + GRADIENT_FLOOR**2, -evening / 2)
         # With no gradient to follow, try corners of the box; the offset reaches those where most values agree.
         direction = jnp.where(lost, view.noise + view.noise.ravel()[0], direction)
 
@@ -76,7 +76,7 @@ class Proximal(struct.PyTreeNode):
             * norms.distance("linf", view.delta)
         )
         proposal = view.delta + landing * self.memory * walk.withheld + stride * direction
-        proposal += kick * jnp.sign(view.noise) * jnp.abs(view.noise) ** self.tail
+        proposal += kick * jnp.sign(view.noise) * _power(jnp.abs(view.noise), self.tail)
         widest = jnp.max(problem.clean.high - problem.clean.low)
         proposal = jnp.where(leap, LEAP * widest * norms.ratio(direction, norms.distance("linf", direction)), proposal)
 
@@ -96,14 +96,19 @@ class Proximal(struct.PyTreeNode):
         def excess(delta: jax.Array) -> jax.Array:
             """Positive where `delta` is larger than it should be."""
             size = norms.distance(problem.setting.norm, delta, problem.channel_axis)
-            spare_margin = (jnp.sum(view.gradient * (delta - view.delta)) - needed) / view.gap
+            spare_margin = (view.gain(delta) - needed) / view.gap
             return jnp.maximum(jnp.minimum(spare_margin, norms.ratio(size, least, jnp.inf) - 1), size / most - 1)
 
         path = shrinking.path(problem, proposal, jnp.where(leap, 24, 4), view.noise)
         delta = _solve(path, excess, blend=problem.setting.norm != "l0", dtype=distance.dtype)
         withheld = jnp.where(leap, 0, jnp.clip(proposal - delta, -2 * widest, 2 * widest))
-        promised = view.shortfall - jnp.sum(view.gradient * (delta - view.delta))
+        promised = view.shortfall - view.gain(delta)
         return Walk(delta, withheld, mean, mean_square, promised, optimism)
+
+
+def _power(base: jax.Array, exponent: jax.Array | float) -> jax.Array:
+    """On a CPU, XLA vectorises `exp` and `log` but not `pow`."""
+    return jnp.exp(exponent * jnp.log(base))
 
 
 def _solve(path: shrinking.Path, excess: Callable[[jax.Array], jax.Array], blend: bool, dtype: jnp.dtype) -> jax.Array:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 USUAL_LENGTH = 20
 
@@ -28,6 +29,10 @@ class View(NamedTuple):
     @property
     def relative_length(self) -> jax.Array:
         return (self.length / USUAL_LENGTH).astype(self.gap.dtype)
+
+    def gain(self, delta: jax.Array) -> jax.Array:
+        """The margin that the linearised model gains by moving on to `delta`."""
+        return jnp.vdot(self.gradient, delta - self.delta, precision="highest")
 
     def average(self, mean: jax.Array, sample: jax.Array, decay: float) -> jax.Array:
         """An exponential average over this heat, with no bias toward its start."""
