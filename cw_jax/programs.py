@@ -25,9 +25,10 @@ UNLIMITED = np.int32(2**31 - 1)
 def compiler_options(mesh: Any) -> dict[str, Any]:
     if first_device(mesh).platform != "cpu":
         return {}
-    # XLA leaves AVX-512 off unless asked. Its older emitters, gone in jax 0.11, compile a third faster.
+    # XLA's older emitters, gone in jax 0.11, halve the compile time.
     older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-    return {"xla_cpu_prefer_vector_width": 512, **older}
+    # Unless asked, it leaves AVX-512 off, and drops barriers before it decides what to recompute.
+    return {"xla_cpu_prefer_vector_width": 512, "xla_disable_hlo_passes": "cse_barrier_expander", **older}
 
 
 def start(job: engine.Job, inputs: Any, counts: Any) -> engine.Row:
