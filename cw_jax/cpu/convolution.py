@@ -43,6 +43,8 @@ def _special_form(x: jax.Array, kernel: jax.Array, params: dict[str, Any]) -> ja
         and x.ndim > 2
     )
     if ordinary and groups == 1 and set(dilation) == {1}:
+        if set(strides) == {1} and _few_outputs(kernel):
+            return _product_then_shift(x, kernel, padding)
         return _dense(pad_space(x, padding), kernel, strides)
     if ordinary and groups == 1 and set(strides) == {1}:
         return _transposed(x, kernel, padding, dilation)
@@ -64,14 +66,19 @@ def _dense(x: jax.Array, kernel: jax.Array, strides: Sequence[int]) -> jax.Array
         return _elementwise(x, kernel, strides)
     if math.prod(window) == 1 or (unrolled and inputs <= FEW_CHANNELS):
         return jnp.concatenate(taps(x, window, strides), -1) @ kernel.reshape(-1, outputs)
-    if unrolled and unstrided and outputs <= FEW_CHANNELS:
-        return _product_then_shift(x, kernel)
+    if unstrided and _few_outputs(kernel):
+        return _product_then_shift(x, kernel, [(0, 0)] * len(window))
     pixels = math.prod([len(x), *(size - width + 1 for size, width in zip(x.shape[1:-1], window, strict=True))])
     if window[0] == 3 and unstrided and min(inputs, outputs) >= WINOGRAD_CHANNELS and pixels >= WINOGRAD_OUTPUTS:
         return winograd(x, kernel, functools.partial(_dense, strides=strides))
     if unstrided and outputs <= NARROW and x.shape[-2] > window[-1] > 1:
         return _two_columns_at_once(x, kernel)
     return _native(x, kernel, strides)
+
+
+def _few_outputs(kernel: jax.Array) -> bool:
+    *window, inputs, outputs = kernel.shape
+    return 1 < math.prod(window) <= LARGEST_KERNEL and outputs <= FEW_CHANNELS < inputs
 
 
 def _native(x: jax.Array, kernel: jax.Array, strides: Sequence[int]) -> jax.Array:
@@ -92,11 +99,12 @@ def _elementwise(x: jax.Array, kernel: jax.Array, strides: Sequence[int]) -> jax
     return functools.reduce(jnp.add, map(jnp.multiply, taps(x, kernel.shape[:-2], strides), weights))
 
 
-def _product_then_shift(x: jax.Array, kernel: jax.Array) -> jax.Array:
+def _product_then_shift(x: jax.Array, kernel: jax.Array, padding: Sequence[tuple[int, int]]) -> jax.Array:
     """One matrix product for all positions of the kernel, then a sum of its shifted planes."""
     *window, inputs, outputs = kernel.shape
     planes = jnp.moveaxis(kernel, -2, -1).reshape(-1, inputs) @ x.reshape(-1, inputs).T
     planes = planes.reshape(-1, outputs, *x.shape[:-1])
+    planes = lax.pad(planes, np.float32(0), [(0, 0, 0)] * 3 + [(low, high, 0) for low, high in padding])
     window = [1, 1, *window]
     terms = (shifted(plane, at, window, [1] * x.ndim) for plane, at in zip(planes, offsets(window), strict=True))
     return jnp.moveaxis(functools.reduce(jnp.add, terms), 0, -1)

@@ -1,6 +1,5 @@
 """A proximal gradient step on distance + c·shortfall, with c solved for so that the step lands on the boundary."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -9,10 +8,10 @@ from flax import struct
 
 from cw_jax import norms
 from cw_jax.attacks.racing import shrinking
+from cw_jax.attacks.racing.landing import Excess, landing_point
 from cw_jax.attacks.racing.view import View
 from cw_jax.problem import Problem
 
-HALVINGS = 14
 SQUARE_DECAY = 0.95
 GRADIENT_FLOOR = 0.04  # Of the typical feature's: smaller gradients are not scaled up further.
 OPTIMISM_RATE = 0.65
@@ -93,14 +92,12 @@ class Proximal(struct.PyTreeNode):
         if problem.setting.norm == "l0":
             least, most = jnp.maximum(jnp.floor(least), 1), jnp.ceil(most)
 
-        def excess(delta: jax.Array) -> jax.Array:
-            """Positive where `delta` is larger than it should be."""
+        def excess(delta: jax.Array) -> Excess:
             size = norms.distance(problem.setting.norm, delta, problem.channel_axis)
-            spare_margin = (view.gain(delta) - needed) / view.gap
-            return jnp.maximum(jnp.minimum(spare_margin, norms.ratio(size, least, jnp.inf) - 1), size / most - 1)
+            return Excess(view.gain(delta) - needed, size - least, size - most)
 
         path = shrinking.path(problem, proposal, jnp.where(leap, 24, 4), view.noise)
-        delta = _solve(path, excess, blend=problem.setting.norm != "l0", dtype=distance.dtype)
+        delta = landing_point(path, excess, problem.setting.norm, distance.dtype)
         withheld = jnp.where(leap, 0, jnp.clip(proposal - delta, -2 * widest, 2 * widest))
         promised = view.shortfall - view.gain(delta)
         return Walk(delta, withheld, mean, mean_square, promised, optimism)
@@ -109,17 +106,3 @@ class Proximal(struct.PyTreeNode):
 def _power(base: jax.Array, exponent: jax.Array | float) -> jax.Array:
     """On a CPU, XLA vectorises `exp` and `log` but not `pow`."""
     return jnp.exp(exponent * jnp.log(base))
-
-
-def _solve(path: shrinking.Path, excess: Callable[[jax.Array], jax.Array], blend: bool, dtype: jnp.dtype) -> jax.Array:
-    """The point of the path where `excess` turns positive. This costs no pass through the model."""
-
-    def halve(_: int, bracket: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        start, width = bracket[0], bracket[1] / 2
-        return jnp.where(excess(path(start + width)) >= 0, start, start + width), width
-
-    start, width = jax.lax.fori_loop(0, HALVINGS, halve, (jnp.zeros((), dtype), jnp.ones((), dtype)))
-    small, large = path(start), path(start + width)
-    if not blend:
-        return large
-    return large + (small - large) * jnp.clip(norms.ratio(excess(large), excess(large) - excess(small)), 0, 1)
