@@ -6,7 +6,7 @@ import math
 import jax
 import numpy as np
 
-from cw_jax.layout import Deal, Layout, first_device
+from cw_jax.layout import Deal, Layout, first_device, power_of_two
 from cw_jax.problem import Setting
 from cw_jax.threads import cores
 from cw_jax.threat import Inputs
@@ -31,11 +31,11 @@ class Chunking:
         # XLA gains little from threads within one small convolution, so each core gets inputs of its own.
         # A model that runs in a callback, as PyTorch's do, has its own threads.
         workers = cores() if on_cpu and layout.mesh is None and not setting.model.calls_back else 1
-        share = _power_of_two(count / layout.shards / workers)
+        share = power_of_two(count / layout.shards / workers)
         layout = layout.filled(lanes, min(share, limit or share))
         slots = layout.slots
         # On a CPU, empty blocks cost nothing, and one size serves every input count with the same programs.
-        blocks = BLOCKS_PER_CHUNK if on_cpu else min(BLOCKS_PER_CHUNK, _power_of_two(share / slots))
+        blocks = BLOCKS_PER_CHUNK if on_cpu else min(BLOCKS_PER_CHUNK, power_of_two(share / slots))
         blocks = min(blocks, CHUNK_VALUES // (slots * lanes * setting.threat.low.size))
         # A lone slot is never idle, so nothing need wait for it.
         blocks = 1 if slots == 1 else blocks if limit is None else min(blocks, limit // slots)
@@ -67,8 +67,3 @@ class Chunking:
             raise MemoryError("The device's memory cannot hold the model's gradient for even one input.")
         smaller = dataclasses.replace(layout, capacity=math.ceil(layout.capacity / 2))
         return Chunking(smaller, 1, 1)
-
-
-def _power_of_two(least: float) -> int:
-    """Rounding sizes up lets calls with different input counts share compiled programs."""
-    return 1 << max(math.ceil(least) - 1, 0).bit_length()

@@ -17,6 +17,10 @@ import cw_jax as cw
 from cw_jax.norms import NAMES
 
 DEMO_DIGITS, DEMO_PASSES = 100, 300
+ATTACKS = {
+    **{name: getattr(cw.attacks, name) for name in ("l2", "linf", "l0")},
+    **{name: getattr(cw.baselines, name) for name in cw.baselines.__all__},
+}
 FAILED, WARNED, INTERRUPTED = 1, 3, 130
 
 
@@ -55,6 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", required=True, type=Path, metavar="DIR", help="the folder to write to")
     add("--norm", nargs="+", action="extend", choices=NAMES, help="default: l2 linf")
     add("--passes", type=int, help="model evaluations for each input and norm (default: 500)")
+    add("--attack", nargs="+", action="extend", choices=ATTACKS, help="the paper's attacks or baselines to run as well")
     add("--count", type=int, default=1000, help="the most inputs to use (default: 1000)")
     add("--split", default="test", help="of a TFDS data set or an .npz (default: test)")
     add("--classes", metavar="FILE", help="class names in the order of the model's outputs, one on each line")
@@ -102,6 +107,7 @@ def _evaluate(arguments: argparse.Namespace) -> int:
         data.labels,
         arguments.norm or ("l2", "linf"),
         passes=arguments.passes,
+        attacks=[ATTACKS[name]() for name in arguments.attack or ()],
         class_names=data.class_names,
         names=data.names,
         bounds=(low, high),

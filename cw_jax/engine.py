@@ -76,11 +76,11 @@ class Row(NamedTuple):
     finite: jax.Array
 
 
-def start(job: Job, inputs: Inputs, count: jax.Array) -> Row:
-    """Make the clean pass. Rows from `count` on are padding, and never run."""
+def pose(job: Job, inputs: Inputs, count: jax.Array) -> Row:
+    """Make the clean pass, which needs no method. Rows from `count` on are padding, and never run."""
     threat, draws = job.setting.threat, job.setting.model.draws
 
-    def start_row(given: Inputs, real: jax.Array) -> Row:
+    def pose_row(given: Inputs, real: jax.Array) -> Row:
         problem = Problem.pose(job.setting, given)
         clean, goal = problem.clean, problem.clean.goal
         best = problem.judge(clean.x, clean.logits)
@@ -91,10 +91,18 @@ def start(job: Job, inputs: Inputs, count: jax.Array) -> Row:
             if threat.dtype != threat.model_dtype:
                 valid &= jnp.all((threat.high - threat.low) % threat.intervals == 0)
         finite = best.finite & clean.finite_gradient
-        passes = jnp.int32(draws.per_pass * (draws.repeats + job.method.init_passes()))
-        return Row(clean, job.method.init(problem), best, passes, valid & ~best.met, valid, finite)
+        passes = jnp.int32(draws.per_pass * draws.repeats)
+        return Row(clean, None, best, passes, valid & ~best.met, valid, finite)
 
-    return _in_blocks(jax.vmap(start_row), (inputs, jnp.arange(len(inputs.x)) < count), job.slots, count)
+    return _in_blocks(jax.vmap(pose_row), (inputs, jnp.arange(len(inputs.x)) < count), job.slots, count)
+
+
+def begin(job: Job, rows: Row, count: jax.Array) -> tuple[Any, jax.Array]:
+    """The rows' first `state`, and their `passes` once they have it."""
+    state = _in_blocks(
+        jax.vmap(lambda clean: job.method.init(Problem(job.setting, clean))), (rows.clean,), job.slots, count
+    )
+    return state, rows.passes + job.setting.model.draws.per_pass * job.method.init_passes()
 
 
 def advance(job: Job, rows: Row, steps: jax.Array) -> Row:

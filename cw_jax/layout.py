@@ -99,6 +99,11 @@ def best_lanes(model: Classifier, mesh: Mesh | AbstractMesh | None) -> int:
     return 1 << max(lanes, 1).bit_length() - 1
 
 
+def power_of_two(least: float) -> int:
+    """Rounding sizes up lets calls of different sizes share compiled programs."""
+    return 1 << max(math.ceil(least) - 1, 0).bit_length()
+
+
 def first_device(mesh: Mesh | AbstractMesh | None) -> Any:
     if isinstance(mesh, Mesh):
         return mesh.local_devices[0]

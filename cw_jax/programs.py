@@ -1,11 +1,11 @@
-"""The engine's three functions, compiled, and sharded where there is a mesh.
+"""The engine's functions, compiled, and sharded where there is a mesh.
 
 Each takes the job, its rows, and one number for each shard.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -25,14 +25,19 @@ UNLIMITED = np.int32(2**31 - 1)
 def compiler_options(mesh: Any) -> dict[str, Any]:
     if first_device(mesh).platform != "cpu":
         return {}
-    # XLA's older emitters, gone in jax 0.11, halve the compile time.
+    # XLA leaves AVX-512 off unless asked. Its older emitters, gone in jax 0.11, halve the compile time.
     older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-    # Unless asked, it leaves AVX-512 off, and drops barriers before it decides what to recompute.
-    return {"xla_cpu_prefer_vector_width": 512, "xla_disable_hlo_passes": "cse_barrier_expander", **older}
+    return {"xla_cpu_prefer_vector_width": 512, **older}
+
+
+def pose(job: engine.Job, inputs: Any, counts: Any) -> engine.Row:
+    return _bound_pose(job, inputs, counts)()
 
 
 def start(job: engine.Job, inputs: Any, counts: Any) -> engine.Row:
-    return _bound(engine.start, job, inputs, counts)()
+    rows = pose(job, inputs, counts)
+    state, passes = _bound(engine.begin, job, rows, counts)()
+    return rows._replace(state=state, passes=passes)
 
 
 def advance(job: engine.Job, rows: engine.Row, steps: Any) -> engine.Row:
@@ -45,24 +50,32 @@ def finish(job: engine.Job, rows: engine.Row, counts: Any) -> Result:
 
 
 def solve(job: engine.Job, inputs: Any, counts: np.ndarray) -> Result:
-    """All three in turn."""
+    """From start to finish."""
     return finish(job, advance(job, start(job, inputs, counts), np.full_like(counts, UNLIMITED)), counts)
 
 
 def prepare(job: engine.Job, inputs: Any, counts: Any) -> None:
-    """Compile all three for arguments like these. XLA works on one while Python traces the next."""
-    first = _bound(engine.start, job, inputs, counts)
-    if under_trace(first.args):
+    """Compile every program for arguments like these. XLA works on one while Python traces the next."""
+    if under_trace((job, inputs)):
         return
     sharding = _sharding_of_rows(job, inputs)
-    rows = jax.tree.map(
-        lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding, weak_type=leaf.weak_type),
-        first.func.eval_shape(*first.args),  # type: ignore[attr-defined]
-    )
-    slowest_first = _bound(engine.advance, job, rows, counts), first, _bound_finish(job, rows, counts)
+
+    def output(program: Any) -> Any:
+        shapes = program.func.eval_shape(*program.args)
+        return jax.tree.map(lambda shape: shape.update(sharding=sharding), shapes)
+
+    def lowered(program: Any) -> jax.stages.Lowered:
+        return program.func.lower(*program.args)
+
+    def in_turn() -> Iterator[functools.partial[Any]]:
+        yield (posing := _bound_pose(job, inputs, counts))
+        beginning = _bound(engine.begin, job, rows := output(posing), counts)
+        yield _bound(engine.advance, job, rows._replace(state=output(beginning)[0]), counts)
+        yield beginning
+        yield _bound_finish(job, rows, counts)
+
     with ThreadPoolExecutor() as pool:
-        lowered = (program.func.lower(*program.args) for program in slowest_first)  # type: ignore[attr-defined]
-        list(pool.map(jax.stages.Lowered.compile, lowered))
+        list(pool.map(jax.stages.Lowered.compile, map(lowered, in_turn())))
 
 
 def under_trace(args: Any) -> bool:
@@ -76,10 +89,19 @@ def _sharding_of_rows(job: engine.Job, inputs: Any) -> Any:
     return next((leaf.sharding for leaf in jax.tree.leaves((inputs, job)) if getattr(leaf, "committed", False)), None)
 
 
+def _bound_pose(job: engine.Job, inputs: Any, counts: Any) -> functools.partial[Any]:
+    # The clean input's distance is 0 in every norm, so all attacks share this program.
+    setting = job.setting.replace(norm="l2", threat=job.setting.threat.replace(channel_axis=None))
+    return _bound(engine.pose, _without_method(job.replace(setting=setting)), inputs, counts)
+
+
 def _bound_finish(job: engine.Job, rows: engine.Row, counts: Any) -> functools.partial[Any]:
-    # Without the method, all attacks in one norm share this program.
-    setting = job.setting.replace(layout=dataclasses.replace(job.setting.layout, capacity=1))
-    return _bound(engine.finish, job.replace(method=None, setting=setting), rows._replace(state=None), counts)
+    return _bound(engine.finish, _without_method(job), rows._replace(state=None), counts)
+
+
+def _without_method(job: engine.Job) -> engine.Job:
+    layout = dataclasses.replace(job.setting.layout, capacity=1)
+    return job.replace(method=None, setting=job.setting.replace(layout=layout))
 
 
 def _bound(function: Callable[..., Any], *args: Any) -> functools.partial[Any]:

@@ -168,6 +168,8 @@ def test_the_command_evaluates_a_model(tmp_path, monkeypatch, capsys):
     ]
     assert cli.main(command) == 0
     assert cw.load("report/linf.npz").distance[0] == pytest.approx(28 / 255)
+    assert cli.main([*command, "--overwrite", "--attack", "deepfool"]) == 0
+    assert "DeepFool" in cw.load("report/l2.npz").record.attack
     capsys.readouterr()
     for change, message in (
         ([], "exists"),

@@ -11,10 +11,12 @@ import optax
 import pytest
 
 import cw_jax as cw
-from cw_jax import layout, programs
+from cw_jax import chunking, layout, programs
 from tests import known
 from tests.known import X, assert_close_above, assert_real, compilations, observed, run, two_classes
 from tests.scenarios import MINIMAL, launch
+
+PROGRAMS = ["jit(advance)", "jit(begin)", "jit(finish)", "jit(pose)"]
 
 
 @pytest.mark.parametrize("name", ["l0", "linf"])
@@ -35,11 +37,42 @@ def test_more_inputs_compile_nothing_new():
     assert seen == []
 
 
+@pytest.mark.parametrize("placed", [None, "weights", "mesh"])
+def test_each_program_is_compiled_once(placed):
+    programs._jitted.cache_clear()
+    model, x = known.random_linear(0, count=200)
+    model = jax.device_put(model, jax.devices()[0]) if placed == "weights" else model
+    mesh = jax.make_mesh((1,), ("d",), devices=jax.devices()[:1]) if placed == "mesh" else None
+    with compilations() as seen:
+        run(MINIMAL, model, x, mesh=mesh)
+    assert sorted(event["fun_name"] for event in seen if event["fun_name"] in PROGRAMS) == PROGRAMS
+
+
+def test_nearby_budgets_share_their_programs():
+    model = two_classes()
+    run(cw.attacks.minimal(passes=500), model, X)
+    with compilations() as seen:
+        assert run(cw.attacks.minimal(passes=600), model, X).passes[0] == 602
+    assert seen == []
+
+
+def test_the_direct_call_gives_each_core_its_share(monkeypatch):
+    monkeypatch.setattr(chunking, "cores", lambda: 3)
+    monkeypatch.setattr(layout, "best_lanes", lambda model, mesh: 2)
+    model, x = known.random_linear(0, count=211)
+    with jax.default_device(jax.devices("cpu")[0]):
+        whole = run(MINIMAL, model, x)
+        with compilations() as seen:
+            direct = MINIMAL(model, x)
+    assert seen == []
+    jax.tree.map(np.testing.assert_array_equal, direct, whole)
+
+
 def test_old_programs_are_let_go(monkeypatch):
-    monkeypatch.setattr(programs, "_jitted", functools.lru_cache(3)(programs._jitted.__wrapped__))
+    monkeypatch.setattr(programs, "_jitted", functools.lru_cache(4)(programs._jitted.__wrapped__))
     model, alive = two_classes(), []
-    for passes in (11, 12, 13):
-        cw.attacks.minimal(passes=passes)(model, X)
+    for norm in ("l2", "l1", "linf"):
+        cw.attacks.minimal(norm, passes=11)(model, X)
         alive.append(len(jax.devices()[0].client.live_executables()))
     assert alive[2] <= alive[0]
 

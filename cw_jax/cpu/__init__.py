@@ -14,10 +14,10 @@ from jax.extend.core import JaxprEqn
 from cw_jax import jaxprs
 from cw_jax.cpu.convolution import convolution
 from cw_jax.cpu.pooling import max_pool_gradient
+from cw_jax.cpu.storing import joined_gradients
 
 Output = TypeVar("Output")
 
-FEATURE_MAP_RANK = 4  # Of a batch of images, before the lanes are added.
 FASTEST_TO_RUN = {"conv_general_dilated": convolution, "select_and_scatter_add": max_pool_gradient}
 FASTEST_TO_COMPILE = {**FASTEST_TO_RUN, "conv_general_dilated": functools.partial(convolution, layout_only=True)}
 
@@ -36,14 +36,9 @@ def tuned(function: Callable[[], Output], *, hot: bool = True) -> Output:
     if fast is plain:
         return jax.tree.structure(output).unflatten(call(plain))
     if hot:
-        fast = jaxprs.edited(fast, functools.partial(_replace, {"add_any": _stored_sum}))
+        fast = jaxprs.edited(fast, functools.partial(_replace, {"add_any": joined_gradients}))
     values = jax.lax.platform_dependent(cpu=lambda: call(fast), default=lambda: call(plain))
     return jax.tree.structure(output).unflatten(values)
-
-
-def _stored_sum(first: jax.Array, second: jax.Array) -> jax.Array:
-    """Where two gradients join. Left alone, XLA recomputes a residual stream from its start at every block."""
-    return jax.lax.optimization_barrier(first + second) if first.ndim > FEATURE_MAP_RANK else first + second
 
 
 def _replace(replacements: dict[str, Any], equation: JaxprEqn) -> JaxprEqn:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cw_jax.cpu.storing import stored
 from cw_jax.cpu.windows import pad_space
 
 POINTS = (0, 1, -1, 2, -2)  # Where the polynomials are evaluated; the sixth point is infinity.
@@ -35,6 +36,4 @@ def winograd(x: jax.Array, kernel: jax.Array, convolve: Callable[[jax.Array, jax
     powers = [*([point**row for row in range(4)] for point in POINTS), [0, 0, 0, 1]]
     columns = np.array(powers, np.float32).reshape(6, 4, *[1] * (x.ndim - 2))
     y = functools.reduce(jnp.add, (part[:, :, None] * column for part, column in zip(products, columns, strict=True)))
-    # A branch is the one thing that stops XLA from recomputing this sum inside every later operation.
-    y = jax.lax.cond(jax.lax.optimization_barrier(np.True_), lambda y: y, jnp.zeros_like, y)
-    return y.reshape(len(x), 4 * tiles, *y.shape[3:])[:, :rows]
+    return stored(y).reshape(len(x), 4 * tiles, *y.shape[3:])[:, :rows]

@@ -50,7 +50,7 @@ class Work:
         count = min(len(self.call.inputs.x), max(PROBES, layout.slots), self.chunking.size * layout.shards)
         deal, inputs, counts = self._place(np.arange(count))
         programs.prepare(self.job, inputs, counts)
-        rows = programs.start(self.job, inputs, counts)
+        rows = programs.pose(self.job, inputs, counts)
         clean, unattacked = deal.collect(self.hosts.fetch((rows.clean, programs.finish(self.job, rows, counts))))
         check_model(self.call.setting, clean, unattacked)
         return clean

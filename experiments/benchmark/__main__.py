@@ -27,6 +27,7 @@ class Bench:
     def __init__(self, arguments):
         self.models, self.out, self.scale, self.only = arguments.models, arguments.out, arguments.scale, arguments.only
         self.budgets, self.norms, self.longest = arguments.budgets, arguments.norms, arguments.longest
+        self.attacks, self.interfaces = arguments.attacks, arguments.interfaces
         self.load = functools.cache(lambda name: subjects.load(name, arguments.models, arguments.data))
 
     def subjects(self, **counts):
@@ -46,7 +47,9 @@ def main():
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the number of inputs")
     parser.add_argument("--budgets", type=int, nargs="+", default=[100, 300, 1000], help="for minimal and time_to_peer")
     parser.add_argument("--norms", nargs="+", choices=NAMES, default=list(NAMES), help="for minimal and time_to_peer")
-    parser.add_argument("--longest", type=float, default=600, help="seconds for one cell of the timing suites")
+    for name, choices in (("--attacks", timing_suites.ATTACKS), ("--interfaces", timing_suites.INTERFACES)):
+        parser.add_argument(name, nargs="+", choices=choices, default=list(choices), help="for timing")
+    parser.add_argument("--longest", type=float, default=600, help="seconds for one cell of timing")
     parser.add_argument("--out", type=Path, default=Path("results"), help="where tables and plots go")
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)

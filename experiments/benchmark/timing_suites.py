@@ -1,4 +1,4 @@
-"""Seconds for each attack and each way of calling, on four kinds of model, compile time included."""
+"""Seconds for each attack through each interface, on four kinds of model, compile time included."""
 
 import functools
 import os
@@ -7,69 +7,40 @@ import sys
 import tempfile
 from pathlib import Path
 
+import jax
 import numpy as np
 
 import cw_jax as cw
 from cw_jax import cli
 from cw_jax.norms import NAMES
 from experiments.benchmark import timing_models
-from experiments.benchmark.measure import timed
+from experiments.benchmark.measure import CompileClock, timed
 
+PASSES = 100
 ATTACKS = {
-    **{f"minimal {norm}": cw.attacks.minimal(norm, passes=100) for norm in NAMES},
-    **{name: getattr(cw.attacks, name)() for name in ("l2", "linf", "l0")},
-    **{name: getattr(cw.baselines, name)() for name in cw.baselines.__all__},
+    **{f"minimal-{norm}": cw.attacks.minimal(norm, passes=PASSES) for norm in NAMES},
+    **{name: build() for name, build in cli.ATTACKS.items()},
 }
 
 
-def attack_times(bench):
-    """Through `cw.run`."""
-    for name, model, x, labels in _subjects(bench):
-        for title, attack in ATTACKS.items():
-            call = functools.partial(cw.run, attack, model, progress=False)
-            yield {"model": name, "attack": title, **_growing(call, x, labels, bench.longest)}
+def _run(model, title, x, labels, folder):
+    return cw.run(ATTACKS[title], _built(model), x, labels, progress=False)
 
 
-def interface_times(bench):
-    """`minimal` in L2 at 100 passes."""
-    attack = ATTACKS["minimal l2"]
-    for name, model, x, labels in _subjects(bench):
-        with tempfile.TemporaryDirectory() as folder:
-            calls = {
-                "direct call": functools.partial(attack, model),
-                "cw.run": functools.partial(cw.run, attack, model, progress=False),
-                "cw.evaluate": functools.partial(cw.evaluate, model, norms="l2", passes=100, progress=False),
-                "command line": functools.partial(_command, name, Path(folder)),
-            }
-            for title, call in calls.items():
-                yield {"model": name, "interface": title, **_growing(call, x, labels, bench.longest)}
+def _direct(model, title, x, labels, folder):
+    return ATTACKS[title](_built(model), x, labels)
 
 
-def _growing(call, x, labels, longest):
-    """First calls, and one input again. 10,000 inputs are left out if they would take over `longest` seconds."""
-
-    def seconds(count):
-        return timed(lambda: call(np.resize(x, (count, *x.shape[1:])), np.resize(labels, count)))[1]
-
-    first, again = seconds(1), seconds(1)
-    row = {"1": first, "1 again": again, "100": seconds(100)}
-    if 100 * (row["100"] - first) < longest and 100 * seconds(100) < longest:
-        row["10,000"] = seconds(10_000)
-    return row
+def _evaluate(model, title, x, labels, folder):
+    further = [ATTACKS[title]] * (title in cli.ATTACKS)
+    cw.evaluate(_built(model), x, labels, ATTACKS[title].norm, passes=PASSES, attacks=further, progress=False)
 
 
-def _subjects(bench):
-    for name in timing_models.BUILDERS:
-        if not bench.only or name in bench.only:
-            model, x = timing_models.BUILDERS[name](), timing_models.inputs(name)
-            yield name, model, x, np.asarray(model(x).argmax(1))
-
-
-def _command(name, folder, x, labels):
+def _command(model, title, x, labels, folder):
     np.savez(folder / "data.npz", x=x, y=labels)
-    command = [sys.executable, "-m", "cw_jax", "evaluate", "--model", f"{timing_models.__name__}:{name}"]
-    command += ["--data", folder / "data.npz", "--count", len(x), "--norm", "l2", "--passes", 100]
-    command += ["--out", folder / "report", "--overwrite"]
+    command = [sys.executable, "-m", "cw_jax", "evaluate", "--model", f"{timing_models.__name__}:{model}"]
+    command += ["--data", folder / "data.npz", "--count", len(x), "--norm", ATTACKS[title].norm, "--passes", PASSES]
+    command += ["--out", folder / "report", "--overwrite", *["--attack", title] * (title in cli.ATTACKS)]
     done = subprocess.run(
         list(map(str, command)), capture_output=True, env=os.environ | {"XDG_CACHE_HOME": str(folder)}
     )
@@ -77,4 +48,41 @@ def _command(name, folder, x, labels):
         raise RuntimeError(done.stderr.decode())
 
 
-SUITES = {suite.__name__: suite for suite in (attack_times, interface_times)}
+INTERFACES = {"direct": _direct, "run": _run, "evaluate": _evaluate, "command": _command}
+
+
+def timing(bench):
+    for model in timing_models.BUILDERS:
+        if not bench.only or model in bench.only:
+            for title in bench.attacks:
+                yield from _interfaces(bench, model, title)
+
+
+def _interfaces(bench, model, title):
+    """Each starts with nothing compiled. The first one's pace decides whether 10,000 inputs are affordable."""
+    x, affordable = timing_models.inputs(model), None
+    labels = np.asarray(_built(model)(x).argmax(1))
+
+    def seconds(interface, count, folder):
+        data = np.resize(x, (count, *x.shape[1:])), np.resize(labels, count)
+        return timed(lambda: INTERFACES[interface](model, title, *data, Path(folder)))[1]
+
+    for interface in bench.interfaces:
+        jax.clear_caches()
+        with tempfile.TemporaryDirectory() as folder:
+            row = {name: seconds(interface, 1, folder) for name in ("1", "1 again")}
+            with CompileClock() as clock:
+                row["100"] = seconds(interface, 100, folder)
+            if affordable is None:
+                affordable = 100 * (row["100"] - clock.seconds) < bench.longest
+            if affordable:
+                row["10,000"] = seconds(interface, 10_000, folder)
+        yield {"model": model, "attack": title, "interface": interface, **row}
+
+
+@functools.cache
+def _built(model):
+    return timing_models.BUILDERS[model]()
+
+
+SUITES = {"timing": timing}

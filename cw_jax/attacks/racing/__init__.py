@@ -56,16 +56,15 @@ class Minimal(Attack):
         return f"minimal({self.name!r}, passes={self.passes})"
 
     def method(self, task: Task) -> Method:
-        return Flat(self._races(max(1, self.passes // task.draws)))
+        def proximal(steps: int) -> Race:
+            return Race.of(STEPS[self.name], STAGES[self.name], DOUBT[self.name], steps, task)
 
-    def _races(self, steps: int) -> Method:
-        proximal = Race(STEPS[self.name], STAGES[self.name], DOUBT[self.name], steps)
+        steps = max(1, self.passes // task.draws)
         if self.name != "l0":
-            return proximal
+            return Flat(proximal(steps))
         # Swaps are best where gradients are honest, and proximal steps where they mislead.
-        swaps = Race(Swaps(), SWAP_STAGES, DOUBT["swaps"], max(100, steps // 3))
-        rest = steps - swaps.passes
-        return Relay(swaps, proximal.replace(passes=rest)) if rest > 0 else swaps.replace(passes=steps)
+        swaps = Race.of(Swaps(), SWAP_STAGES, DOUBT["swaps"], min(steps, max(100, steps // 3)), task)
+        return Flat(Relay(swaps, proximal(steps - swaps.passes)) if steps > swaps.passes else swaps)
 
 
 def minimal(norm: str = "l2", *, passes: int = 1000) -> Attack:

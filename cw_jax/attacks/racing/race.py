@@ -11,11 +11,13 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from cw_jax.attack import Task
 from cw_jax.attacks.racing.proximal import Proximal
 from cw_jax.attacks.racing.swaps import Swaps
 from cw_jax.attacks.racing.view import View
 from cw_jax.engine import Method
 from cw_jax.goal import Goal
+from cw_jax.layout import power_of_two
 from cw_jax.problem import Probe, Problem, select
 
 RIVALS = 9
@@ -85,16 +87,25 @@ class Race(Method):
     mover: Proximal | Swaps
     stages: tuple[Stage, ...]
     doubt: float  # The power to which a candidate is penalised for the margin that it still lacks.
-    passes: int = struct.field(pytree_node=False)
+    passes: int
+    size: int  # The number of candidates.
+    tame: int  # How many of them trust the gradient: one for each likely class.
+    room: int = struct.field(pytree_node=False)  # `size` rounded up, so that nearby budgets share a program.
+
+    @classmethod
+    def of(cls, mover: Proximal | Swaps, stages: tuple[Stage, ...], doubt: float, passes: int, task: Task) -> "Race":
+        tame = 1 if task.targeted else max(1, min(task.classes - 1, RIVALS, passes // 10))
+        size = min(max(tame, math.floor(max(tame, 2) * (passes / 100) ** 0.45)), MOST_CANDIDATES)
+        return cls(mover, stages, doubt, passes, size, tame, power_of_two(size))
 
     def init(self, problem: Problem) -> State:
-        clean, count, tame = problem.clean, self._size(problem), self._tame(problem)
+        clean, numbers, others = problem.clean, jnp.arange(self.room, dtype=jnp.int32), len(problem.clean.logits) - 1
         # Bold candidates try the likeliest classes again, and then go further down the list.
-        ranks = [index if index < tame else (index - tame) % (len(clean.logits) - 1) for index in range(count)]
-        rivals = jax.lax.top_k(clean.logits.at[clean.goal.label].set(-jnp.inf), max(ranks) + 1)[1][jnp.array(ranks)]
+        ranks = jnp.where(numbers < self.tame, numbers, (numbers - self.tame) % others)
+        rivals = jax.lax.top_k(clean.logits.at[clean.goal.label].set(-jnp.inf), min(self.room, others))[1][ranks]
         never, zero = jnp.array(jnp.inf, clean.x.dtype), jnp.int32(0)
-        field = Candidate(rivals, jnp.zeros((count, *clean.x.shape), clean.x.dtype), jnp.full(count, never))
-        state = State(field, jnp.arange(count, dtype=jnp.int32), zero, zero, zero, never, None)  # type: ignore[arg-type]
+        field = Candidate(rivals, jnp.zeros((self.room, *clean.x.shape), clean.x.dtype), jnp.full(self.room, never))
+        state = State(field, numbers, zero, zero, zero, never, None)  # type: ignore[arg-type]
         return self._begin(problem, state, clean.x)
 
     def step(self, problem: Problem, state: State) -> tuple[State, Probe, jax.Array]:
@@ -118,7 +129,7 @@ class Race(Method):
         shortfall = jnp.where(jnp.isfinite(shortfall), shortfall, gap)
         best, delta = jnp.minimum(state.best, probe.distance), probe.point - problem.x
         noise = jnp.roll(heat.noise.ravel(), heat.step * NOISE_STRIDE).reshape(delta.shape)
-        bold = heat.number >= self._tame(problem)
+        bold = heat.number >= self.tame
         # Toward a far class the gradient keeps promising too much, and steps that trust it would never arrive.
         overdue = jnp.isinf(state.best) & (state.spent >= PATIENCE)
         haste = jnp.where(overdue & ~probe.met, HASTE, 0).astype(gap.dtype)
@@ -139,7 +150,7 @@ class Race(Method):
 
     def regroup(self, problem: Problem, state: State, best: Probe) -> tuple[State, jax.Array]:
         field = jax.tree.map(lambda all, one: all.at[state.heat.number].set(one), state.field, state.heat.candidate)
-        runners, _, within = self._rules(problem, state.stage)
+        runners, _, within = self._rules(state.stage)
         follower = field.estimate[state.order[jnp.minimum(state.place + 1, len(state.order) - 1)]]
         promote = (state.place + 1 >= runners) | (follower > within * field.estimate.min())
         state = state._replace(
@@ -158,22 +169,12 @@ class Race(Method):
         noise = jax.random.uniform(problem.noise_key(state.spent), x.shape, x.dtype, -1, 1)
         scatter = (state.stage == 0) * SCATTER * jnp.max(jnp.abs(best_point - x)) * noise
         # The first heat sets the scale for all the others, so it gets a few more steps.
-        length = jnp.minimum(self._rules(problem, state.stage)[1] + 4 * (state.spent == 0), self.passes - state.spent)
+        length = jnp.minimum(self._rules(state.stage)[1] + 4 * (state.spent == 0), self.passes - state.spent)
         walk = self.mover.init(problem, candidate.delta, scatter)
         return state._replace(heat=Heat(index, candidate, length.astype(jnp.int32), jnp.int32(0), noise, walk))
 
-    def _rules(self, problem: Problem, stage: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def _rules(self, stage: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The stage's most runners, the length of their heats, and how near the leader they must be."""
         share, budget, within = jnp.array([*self.stages, Stage(0, 1, 1)])[stage]
-        runners = jnp.maximum(jnp.round(share * self._size(problem)), 1)
+        runners = jnp.maximum(jnp.round(share * self.size), 1)
         return runners, jnp.maximum(jnp.round(budget * self.passes / runners), 2), within
-
-    def _tame(self, problem: Problem) -> int:
-        """The number of candidates that trust the gradient: one for each likely class."""
-        return (
-            1 if problem.clean.goal.targeted else max(1, min(len(problem.clean.logits) - 1, RIVALS, self.passes // 10))
-        )
-
-    def _size(self, problem: Problem) -> int:
-        tame = self._tame(problem)
-        return min(max(tame, math.floor(max(tame, 2) * (self.passes / 100) ** 0.45)), MOST_CANDIDATES)
