@@ -130,9 +130,7 @@ def attack_signs(study: Study, result: Result, passes: int, surrogate: Model | N
 
 def _changes_when_retraced(study: Study, rows: np.ndarray) -> bool:
     setting = study.setting.replace(model=Classifier.of(study.model, study.setting.threat.example))
-    first, second = (
-        one.outputs(rows).logits for one in (study, study._replace(call=study.call._replace(setting=setting)))
-    )
+    first, second = (one.outputs(rows).logits for one in (study, study.altered(setting=setting)))
     return not np.allclose(first, second, rtol=0, atol=1e-5 * np.ptp(first[np.isfinite(first)]), equal_nan=True)
 
 

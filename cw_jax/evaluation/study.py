@@ -43,6 +43,10 @@ class Study(NamedTuple):
     def setting(self) -> Setting:
         return self.call.setting
 
+    def altered(self, **parts: Any) -> "Study":
+        """With other `inputs` or another `setting`."""
+        return self._replace(call=self.call._replace(**parts))
+
     def attack(self, attack: Attack, rows: np.ndarray | slice = slice(None), **changes: Any) -> Result:
         """Run on these rows. `changes` override the settings; `targets` take the place of the labels."""
         chosen = jax.tree.map(lambda leaf: leaf[rows], self.inputs)
@@ -69,10 +73,13 @@ class Study(NamedTuple):
     def has_gradient(self, rows: np.ndarray) -> np.ndarray:
         """Whether the margin's gradient is anything but zero at each of these rows."""
         chunking = self.call.chunking(None)
-        job, answers = self.call.job(chunking.layout), []
+        job = self.call.job(chunking.layout)
+        answers: list[np.bool_] = []
         for chunk in chunking.split(rows):
             deal, inputs = chunking.take(self.inputs, chunk)
-            answers += map(np.any, deal.collect(np.asarray(programs.pose(job, inputs, deal.counts).clean.gradient)))
+            with jax.set_mesh(None):  # As in `run`, whose program this shares.
+                clean = programs.pose(job, inputs, deal.counts).clean
+            answers += map(np.any, deal.collect(np.asarray(clean.gradient)))
         return np.array(answers)
 
     def predictions(self) -> np.ndarray:

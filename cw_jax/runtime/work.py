@@ -12,7 +12,6 @@ from cw_jax import programs, threads
 from cw_jax.chunking import Chunking
 from cw_jax.engine import Row
 from cw_jax.layout import Deal
-from cw_jax.problem import Clean
 from cw_jax.runtime.checks import check_model
 from cw_jax.runtime.hosts import Hosts
 from cw_jax.runtime.ledger import Ledger
@@ -32,8 +31,7 @@ class Work:
 
     def do(self) -> None:
         """Attack every row that the ledger lacks."""
-        clean = self._check()
-        self.ledger.resume(clean.logits[:PROBES], clean.gradient[:PROBES], self.hosts.least)
+        self.ledger.resume(*self._check(), self.hosts.least)
         self.bar.reset()
         self.bar.update(int(self.ledger.finished.sum()))
         chunks = self.chunking.split(np.flatnonzero(~self.ledger.finished))
@@ -44,8 +42,8 @@ class Work:
             finally:
                 self.stop.set()
 
-    def _check(self) -> Clean:
-        """Compile, and try the model on the first inputs."""
+    def _check(self) -> tuple[np.ndarray, np.ndarray]:
+        """Compile, and try the model on the first inputs. Returns the logits and gradients of a few."""
         layout = self.chunking.layout
         count = min(len(self.call.inputs.x), max(PROBES, layout.slots), self.chunking.size * layout.shards)
         deal, inputs, counts = self._place(np.arange(count))
@@ -53,11 +51,11 @@ class Work:
         rows = programs.pose(self.job, inputs, counts)
         clean, unattacked = deal.collect(self.hosts.fetch((rows.clean, programs.finish(self.job, rows, counts))))
         check_model(self.call.setting, clean, unattacked)
-        return clean
+        return clean.logits[:PROBES], clean.gradient[:PROBES]
 
     def _place(self, chunk: np.ndarray) -> tuple[Deal, Inputs, jax.Array]:
         deal, inputs = self.chunking.take(self.call.inputs, chunk)
-        return deal, *self.hosts.shard((inputs, deal.counts))
+        return deal, self.hosts.shard(inputs), self.hosts.shard(deal.counts)
 
     def _attack(self, chunk: np.ndarray) -> None:
         deal, inputs, counts = self._place(chunk)

@@ -15,9 +15,9 @@ from cw_jax.problem import Probe, Problem
 class FlatProblem(Problem):
     @classmethod
     def of(cls, problem: Problem) -> "FlatProblem":
-        shaped = {name: getattr(problem.clean, name) for name in ("x", "low", "high", "gradient")}
-        flat = {name: _flatten(problem, values) for name, values in shaped.items()}
-        return cls(problem.setting, problem.clean._replace(**flat), problem.tick)
+        clean = problem.clean
+        x, low, high, gradient = (_flatten(problem, part) for part in (clean.x, clean.low, clean.high, clean.gradient))
+        return cls(problem.setting, clean._replace(x=x, low=low, high=high, gradient=gradient), problem.tick)
 
     @property
     def channel_axis(self) -> int | None:

@@ -49,6 +49,9 @@ class Proximal(struct.PyTreeNode):
         zeros, zero = jnp.zeros_like(delta), jnp.zeros((), delta.dtype)
         return Walk(delta + scatter, zeros, zeros, zeros, zero, zero)
 
+    def proposal(self, walk: Walk) -> jax.Array:
+        return walk.delta
+
     def step(self, problem: Problem, walk: Walk, view: View) -> Walk:
         unit_gradient = norms.ratio(view.gradient, norms.distance("l2", view.gradient))
         mean = view.average(walk.mean, unit_gradient, self.momentum)

@@ -5,15 +5,13 @@ the winner gets every pass that is left.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
 from cw_jax.attack import Task
-from cw_jax.attacks.racing.proximal import Proximal
-from cw_jax.attacks.racing.swaps import Swaps
 from cw_jax.attacks.racing.view import View
 from cw_jax.engine import Method
 from cw_jax.goal import Goal
@@ -27,6 +25,16 @@ PATIENCE = 40  # Passes without any success, after which each step grows the cha
 HASTE = 0.04
 BLUR, LAST_BLUR = 0.06, 0.005  # Of the clean margin, at the start and end of a heat.
 NOISE_STRIDE = 97  # Rolling one draw of noise costs far less than drawing at every step.
+
+
+class Mover(Protocol):
+    """Takes a candidate through a heat. Its state is a walk."""
+
+    def init(self, problem: Problem, delta: jax.Array, scatter: jax.Array) -> Any: ...
+
+    def proposal(self, walk: Any, /) -> jax.Array: ...
+
+    def step(self, problem: Problem, walk: Any, view: View, /) -> Any: ...
 
 
 class Stage(NamedTuple):
@@ -80,11 +88,11 @@ class State(NamedTuple):
     place: jax.Array
     spent: jax.Array
     best: jax.Array
-    heat: Heat
+    heat: Any  # A `Heat`, or None between two.
 
 
 class Race(Method):
-    mover: Proximal | Swaps
+    mover: Mover
     stages: tuple[Stage, ...]
     doubt: float  # The power to which a candidate is penalised for the margin that it still lacks.
     passes: int
@@ -93,35 +101,38 @@ class Race(Method):
     room: int = struct.field(pytree_node=False)  # `size` rounded up, so that nearby budgets share a program.
 
     @classmethod
-    def of(cls, mover: Proximal | Swaps, stages: tuple[Stage, ...], doubt: float, passes: int, task: Task) -> "Race":
+    def of(cls, mover: Mover, stages: tuple[Stage, ...], doubt: float, passes: int, task: Task) -> "Race":
         tame = 1 if task.targeted else max(1, min(task.classes - 1, RIVALS, passes // 10))
         size = min(max(tame, math.floor(max(tame, 2) * (passes / 100) ** 0.45)), MOST_CANDIDATES)
         return cls(mover, stages, doubt, passes, size, tame, power_of_two(size))
 
     def init(self, problem: Problem) -> State:
+        return self.begin(problem, self.line_up(problem), problem.x)
+
+    def line_up(self, problem: Problem) -> State:
+        """The state before the first heat."""
         clean, numbers, others = problem.clean, jnp.arange(self.room, dtype=jnp.int32), len(problem.clean.logits) - 1
         # Bold candidates try the likeliest classes again, and then go further down the list.
         ranks = jnp.where(numbers < self.tame, numbers, (numbers - self.tame) % others)
         rivals = jax.lax.top_k(clean.logits.at[clean.goal.label].set(-jnp.inf), min(self.room, others))[1][ranks]
         never, zero = jnp.array(jnp.inf, clean.x.dtype), jnp.int32(0)
         field = Candidate(rivals, jnp.zeros((self.room, *clean.x.shape), clean.x.dtype), jnp.full(self.room, never))
-        state = State(field, numbers, zero, zero, zero, never, None)  # type: ignore[arg-type]
-        return self._begin(problem, state, clean.x)
+        return State(field, numbers, zero, zero, zero, never, None)
 
     def step(self, problem: Problem, state: State) -> tuple[State, Probe, jax.Array]:
-        probe, gradient = self.aim(problem, state).attempt(problem)
-        state = self.absorb(problem, state, probe, gradient)
+        probe, gradient = self._aim(problem, state).attempt(problem)
+        state = self._absorb(problem, state, probe, gradient)
         return state, probe, state.heat.step >= state.heat.length
 
-    def aim(self, problem: Problem, state: State) -> Aim:
+    def _aim(self, problem: Problem, state: State) -> Aim:
         # The first candidate, and any that has got through the early stages, may take whichever class comes.
         committed = (state.heat.number > 0) & (state.stage < 2) & (not problem.clean.goal.targeted)
         remaining = (1 - state.heat.step / jnp.maximum(state.heat.length, 1)).clip(0).astype(problem.x.dtype)
         blur = (BLUR * remaining + LAST_BLUR) * jnp.nan_to_num(problem.clean.scale, posinf=0)
-        return Aim(state.heat.walk.delta, state.heat.candidate.rival, committed, blur)
+        return Aim(self.mover.proposal(state.heat.walk), state.heat.candidate.rival, committed, blur)
 
-    def absorb(self, problem: Problem, state: State, probe: Probe, shortfall_gradient: jax.Array) -> State:
-        heat, aim, opening = state.heat, self.aim(problem, state), state.stage == 0
+    def _absorb(self, problem: Problem, state: State, probe: Probe, shortfall_gradient: jax.Array) -> State:
+        heat, aim, opening = state.heat, self._aim(problem, state), state.stage == 0
         shortfall, gap = (
             aim.shortfall(logits, problem.goal(logits)) for logits in (probe.logits, problem.clean.logits)
         )
@@ -149,6 +160,11 @@ class Race(Method):
         return state._replace(heat=heat, spent=state.spent + 1, best=best)
 
     def regroup(self, problem: Problem, state: State, best: Probe) -> tuple[State, jax.Array]:
+        state, over = self.rank(problem, state, best)
+        return self.begin(problem, state, best.point), over
+
+    def rank(self, problem: Problem, state: State, best: Probe) -> tuple[State, jax.Array]:
+        """End a heat and choose who runs next. Also says whether the race is over."""
         field = jax.tree.map(lambda all, one: all.at[state.heat.number].set(one), state.field, state.heat.candidate)
         runners, _, within = self._rules(state.stage)
         follower = field.estimate[state.order[jnp.minimum(state.place + 1, len(state.order) - 1)]]
@@ -159,11 +175,12 @@ class Race(Method):
             stage=jnp.minimum(state.stage + promote, len(self.stages)),
             place=jnp.where(promote, 0, state.place + 1),
             best=best.distance,
+            heat=None,
         )
         unbeatable = (best.distance <= 1) & (problem.setting.norm == "l0")
-        return self._begin(problem, state, best.point), (state.spent >= self.passes) | unbeatable
+        return state, (state.spent >= self.passes) | unbeatable
 
-    def _begin(self, problem: Problem, state: State, best_point: jax.Array) -> State:
+    def begin(self, problem: Problem, state: State, best_point: jax.Array) -> State:
         index, x = state.order[state.place], problem.x
         candidate = jax.tree.map(lambda leaf: leaf[index], state.field)
         noise = jax.random.uniform(problem.noise_key(state.spent), x.shape, x.dtype, -1, 1)

@@ -44,6 +44,9 @@ class Swaps(struct.PyTreeNode):
         zeros, pixels = jnp.zeros_like(delta), jnp.zeros_like(norms.per_pixel(delta, problem.channel_axis))
         return Search(delta, Tried(delta, jnp.array(jnp.inf, delta.dtype), zeros), zeros, pixels, pixels)
 
+    def proposal(self, search: Search) -> jax.Array:
+        return search.delta
+
     def step(self, problem: Problem, search: Search, view: View) -> Search:
         search = self._learn(problem, search, view)
         held, axis, used = search.held, problem.channel_axis, _used(problem, search.held.delta)
