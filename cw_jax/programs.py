@@ -5,6 +5,7 @@ Each takes the job, its rows, and one number for each shard.
 
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -56,7 +57,7 @@ def solve(job: engine.Job, inputs: Any, counts: np.ndarray) -> Result:
 
 def prepare(job: engine.Job, inputs: Any, counts: Any) -> None:
     """Compile every program for arguments like these. XLA works on one while Python traces the next."""
-    if under_trace((job, inputs)):
+    if under_trace((job, inputs)) or (done := _prepared(_signature((job, inputs)))).is_set():
         return
     sharding = _sharding_of_rows(job, inputs)
 
@@ -76,6 +77,13 @@ def prepare(job: engine.Job, inputs: Any, counts: Any) -> None:
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(jax.stages.Lowered.compile, map(lowered, in_turn())))
+    done.set()
+
+
+def forget() -> None:
+    """Drop every compiled program."""
+    _prepared.cache_clear()
+    _jitted.cache_clear()
 
 
 def under_trace(args: Any) -> bool:
@@ -105,10 +113,19 @@ def _without_method(job: engine.Job) -> engine.Job:
 
 
 def _bound(function: Callable[..., Any], *args: Any) -> functools.partial[Any]:
-    leaves, structure = jax.tree.flatten(args)
     # JAX takes compiler options only from the outermost jit.
-    options = () if under_trace(leaves) else tuple(compiler_options(args[0].setting.layout.mesh).items())
-    return functools.partial(_jitted(function, options, (structure, tuple(map(np.shape, leaves)))), *args)
+    options = () if under_trace(args) else tuple(compiler_options(args[0].setting.layout.mesh).items())
+    return functools.partial(_jitted(function, options, _signature(args)), *args)
+
+
+def _signature(args: Any) -> Hashable:
+    leaves, structure = jax.tree.flatten(args)
+    return structure, tuple(map(np.shape, leaves))
+
+
+@functools.lru_cache(maxsize=PROGRAMS_KEPT // 4)
+def _prepared(signature: Hashable) -> threading.Event:
+    return threading.Event()
 
 
 @functools.lru_cache(maxsize=PROGRAMS_KEPT)

@@ -39,7 +39,7 @@ def test_more_inputs_compile_nothing_new():
 
 @pytest.mark.parametrize("placed", [None, "weights", "mesh"])
 def test_each_program_is_compiled_once(placed):
-    programs._jitted.cache_clear()
+    programs.forget()
     model, x = known.random_linear(0, count=200)
     model = jax.device_put(model, jax.devices()[0]) if placed == "weights" else model
     mesh = jax.make_mesh((1,), ("d",), devices=jax.devices()[:1]) if placed == "mesh" else None

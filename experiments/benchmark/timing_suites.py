@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 import cw_jax as cw
-from cw_jax import cli
+from cw_jax import cli, programs
 from cw_jax.norms import NAMES
 from experiments.benchmark import timing_models
 from experiments.benchmark.measure import CompileClock, timed
@@ -68,6 +68,7 @@ def _interfaces(bench, model, title):
         return timed(lambda: INTERFACES[interface](model, title, *data, Path(folder)))[1]
 
     for interface in bench.interfaces:
+        programs.forget()
         jax.clear_caches()
         with tempfile.TemporaryDirectory() as folder:
             row = {name: seconds(interface, 1, folder) for name in ("1", "1 again")}
