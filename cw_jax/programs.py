@@ -92,8 +92,9 @@ def under_trace(args: Any) -> bool:
 
 
 def _sharding_of_rows(job: engine.Job, inputs: Any) -> Any:
-    if (mesh := job.setting.layout.mesh) is not None:
-        return NamedSharding(mesh, PartitionSpec(INPUTS))
+    """As JAX will spell it, or the programs would compile again."""
+    if (layout := job.setting.layout).mesh is not None:
+        return NamedSharding(layout.mesh, PartitionSpec(INPUTS) if layout.shards > 1 else PartitionSpec())
     return next((leaf.sharding for leaf in jax.tree.leaves((inputs, job)) if getattr(leaf, "committed", False)), None)
 
 
