@@ -72,26 +72,8 @@ class Descent(Method):
         return self.restarts * self.parts.width
 
     def init(self, problem: Problem) -> Chain:
-        shortfall, gradient = linearised(problem)
-        c, search = self.parts.search_init(self.plan.guess(shortfall, gradient))
-        anchor = Anchor(problem.x, jnp.full_like(shortfall, jnp.inf), gradient, jnp.ones_like(gradient))
-        zero, no = jnp.int32(0), jnp.bool_(False)
-        chain = Chain(
-            None,
-            c,
-            search,
-            self.plan.init(problem),
-            anchor,
-            shortfall,
-            zero,
-            zero,
-            zero,
-            usable_gradient(problem).any(),
-            no,
-            no,
-            no,
-        )
-        return jax.vmap(lambda restart: self._begin(problem, chain, restart, anchor.distance, anchor.point))(
+        chain = self._chain(problem, self.plan.init(problem))
+        return jax.vmap(lambda restart: self._begin(problem, chain, restart, chain.anchor.distance, problem.x))(
             jnp.arange(self.restarts)
         )
 
@@ -114,11 +96,21 @@ class Descent(Method):
             stage, exhausted = self.plan.next(problem, chain.stage, chain.anchor, won)
             rounds = chain.rounds + ~free_round
             over = exhausted | (rounds >= self.rounds)
-            moved = chain._replace(c=c, search=search, stage=stage, rounds=rounds, over=over)
+            moved = chain._replace(lanes=None, c=c, search=search, stage=stage, rounds=rounds, over=over)
+            if encore := self.plan.encore(problem, stage):
+                moved = select(over & ~exhausted & encore.wanted, self._chain(problem, encore.stage), moved)
             return select(chain.due, self._begin(problem, moved, restart, best.distance, best.point), chain)
 
         chains = jax.vmap(next_round)(state, jnp.arange(self.restarts))
         return chains, chains.over.all()
+
+    def _chain(self, problem: Problem, stage: Any) -> Chain:
+        """At the input, with no lanes yet."""
+        shortfall, gradient = linearised(problem)
+        c, search = self.parts.search_init(self.plan.guess(shortfall, gradient))
+        anchor = Anchor(problem.x, jnp.full_like(shortfall, jnp.inf), gradient, jnp.ones_like(gradient))
+        zero, no, has_gradient = jnp.int32(0), jnp.bool_(False), usable_gradient(problem).any()
+        return Chain(None, c, search, stage, anchor, shortfall, zero, zero, zero, has_gradient, no, no, no)
 
     def _begin(self, problem: Problem, chain: Chain, restart: jax.Array, distance: jax.Array, best: jax.Array) -> Chain:
         """Set up a round's lanes. `best` is the closest success of all chains, at `distance`."""
@@ -128,7 +120,7 @@ class Descent(Method):
         estimate = gradient * shortfall / jnp.sum(gradient**2) * 2.0 ** jnp.minimum(chain.rounds, 30).astype(x.dtype)
         estimate = problem.clip(x + estimate) - x
         delta = jnp.where(solved, chain.anchor.point - x, estimate)
-        size = norms.ratio(jnp.sum(delta**2), jnp.sum(jnp.abs(delta)))
+        size = self.plan.stride(chain.stage) * norms.ratio(jnp.sum(delta**2), jnp.sum(jnp.abs(delta)))
 
         warm = solved & (self.warm_start & ((restart == 0) | self.plan.stops_at_win))
         start = jnp.where(warm, self.plan.warm(chain.stage, chain.anchor.point - x), 0)

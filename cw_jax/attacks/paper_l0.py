@@ -11,11 +11,12 @@ from cw_jax import constraints, norms, objectives
 from cw_jax.arguments import require_choice, require_range
 from cw_jax.attack import Attack
 from cw_jax.attacks.paper import PaperAttack
-from cw_jax.attacks.plan import Anchor, Plan
+from cw_jax.attacks.plan import Anchor, Encore, Plan
 from cw_jax.problem import Probe, Problem
 from cw_jax.search import Search, bisection
 
 SHARE_AFTER_LOSS = 0.8
+BOLD_STRIDE = 5.0
 
 
 class Pixels(NamedTuple):
@@ -23,6 +24,7 @@ class Pixels(NamedTuple):
     share: jax.Array  # Of the last success's pixels, to freeze next.
     to_beat: jax.Array
     retry: jax.Array  # An odd number of rounds have been lost since the last win.
+    bold: jax.Array  # This is the second chain.
 
 
 class FreezingPixels(Plan):
@@ -36,9 +38,17 @@ class FreezingPixels(Plan):
 
     def init(self, problem: Problem) -> Pixels:
         free = jnp.ones_like(norms.per_pixel(problem.x, problem.channel_axis), bool)
-        return Pixels(
-            free, jnp.asarray(self.share, problem.x.dtype), jnp.array(jnp.inf, problem.x.dtype), jnp.bool_(False)
-        )
+        no, dtype = jnp.bool_(False), problem.x.dtype
+        return Pixels(free, jnp.asarray(self.share, dtype), jnp.array(jnp.inf, dtype), no, no)
+
+    def stride(self, stage: Pixels) -> jax.Array:
+        return jnp.where(stage.bold, BOLD_STRIDE, 1.0)
+
+    def encore(self, problem: Problem, stage: Pixels) -> Encore | None:
+        # On a net trained against small changes, the L2 minimum is spread thin, far from the few pixels that suffice.
+        if self.ranking != "both":
+            return None
+        return Encore(~stage.bold & (stage.to_beat < jnp.inf), self.init(problem)._replace(bold=jnp.bool_(True)))
 
     def guess(self, shortfall: jax.Array, gradient: jax.Array) -> jax.Array:
         # Only a c that barely suffices leaves δ near an L2 minimum, where its size shows which pixels matter.
@@ -55,11 +65,11 @@ class FreezingPixels(Plan):
         share = jnp.where(won | ~solved, stage.share, stage.share * SHARE_AFTER_LOSS)
         kept = anchor.distance - jnp.maximum(jnp.floor(share * anchor.distance), 1)
         changed = norms.per_pixel(jnp.abs(delta), problem.channel_axis) > 0
-        retry = solved & ~won & ~stage.retry
+        retry = solved & ~won & ~stage.retry | stage.bold
         importance = jnp.where(changed, self._importance(anchor, delta, problem.channel_axis, retry), -jnp.inf)
         order = jnp.argsort(-importance.ravel())
         free = jnp.zeros(order.size, bool).at[order].set(jnp.arange(order.size) < kept).reshape(changed.shape)
-        return Pixels(free | ~solved, share, anchor.distance, retry), anchor.distance <= 1
+        return Pixels(free | ~solved, share, anchor.distance, retry, stage.bold), anchor.distance <= 1
 
     def _importance(self, anchor: Anchor, delta: jax.Array, channel_axis: int | None, retry: jax.Array) -> jax.Array:
         margin_bought = norms.per_pixel(anchor.gradient * delta, channel_axis)
@@ -90,7 +100,8 @@ def l0(
     the last success; the attack ends once `search.rounds` rounds are lost.
 
     `ranking` orders the pixels: "authors" as their code does, by δ's size; "paper" by the margin that each buys, g·δ;
-    "both" by size, switching to the other and back after each lost round.
+    "both" by size, switching to the other and back after each lost round. "both" then starts over from the input,
+    with g·δ alone and steps five times as large, and keeps the better result.
     """
     plan = FreezingPixels(
         require_range("share", share, 0, 1), require_choice("ranking", ranking, ("both", "paper", "authors"))

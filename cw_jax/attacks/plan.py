@@ -19,6 +19,13 @@ class Anchor(NamedTuple):
     slope: jax.Array  # Of the constraint's map from variable to input.
 
 
+class Encore(NamedTuple):
+    """A second chain from the input, once the first has run out of rounds."""
+
+    wanted: jax.Array
+    stage: Any
+
+
 class Plan(struct.PyTreeNode):
     """A norm's part in the descent. Its `stage` is the state it keeps between rounds: τ, or the set of pixels."""
 
@@ -38,6 +45,10 @@ class Plan(struct.PyTreeNode):
         """The c at which the linearised problem is just solved."""
         return 2 * shortfall / jnp.sum(gradient**2)
 
+    def stride(self, stage: Any) -> jax.Array | float:
+        """Multiplies `rate`."""
+        return 1.0
+
     def penalty(self, stage: Any, delta: jax.Array) -> jax.Array:
         return jnp.sum(delta**2)
 
@@ -55,3 +66,6 @@ class Plan(struct.PyTreeNode):
     def next(self, problem: Problem, stage: Any, anchor: Anchor, won: jax.Array) -> tuple[Any, jax.Array]:
         """The next round's stage, and whether nothing is left to try."""
         return stage, jnp.bool_(False)
+
+    def encore(self, problem: Problem, stage: Any) -> Encore | None:
+        return None
