@@ -114,8 +114,7 @@ def _without_method(job: engine.Job) -> engine.Job:
 
 
 def _bound(function: Callable[..., Any], *args: Any) -> functools.partial[Any]:
-    # JAX takes compiler options only from the outermost jit.
-    options = () if under_trace(args) else tuple(compiler_options(args[0].setting.layout.mesh).items())
+    options = None if under_trace(args) else tuple(compiler_options(args[0].setting.layout.mesh).items())
     return functools.partial(_jitted(function, options, _signature(args)), *args)
 
 
@@ -130,7 +129,7 @@ def _prepared(signature: Hashable) -> threading.Event:
 
 
 @functools.lru_cache(maxsize=PROGRAMS_KEPT)
-def _jitted(function: Callable[..., Any], options: tuple[Any, ...], signature: Hashable) -> Callable[..., Any]:
+def _jitted(function: Callable[..., Any], options: tuple[Any, ...] | None, signature: Hashable) -> Callable[..., Any]:
     """A new function for each signature, so that dropping it from this cache frees its program."""
 
     def on_shard(job: engine.Job, rows: Any, numbers: jax.Array) -> Any:
@@ -145,4 +144,7 @@ def _jitted(function: Callable[..., Any], options: tuple[Any, ...], signature: H
         return jax.shard_map(on_shard, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False)(job, rows, numbers)
 
     on_mesh.__name__ = function.__name__
+    # Only the outermost jit may take compiler options, or reuse its arguments' memory.
+    if options is None:
+        return jax.jit(on_mesh)
     return jax.jit(on_mesh, compiler_options=dict(options), donate_argnums=(1,) if function is engine.advance else ())

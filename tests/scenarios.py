@@ -5,13 +5,17 @@ import os
 import signal
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
+import pytest
 
 import cw_jax as cw
-from cw_jax.runtime import work
+from cw_jax.runtime import ledger, work
 from tests import known
 from tests.known import assert_close_above, assert_real, run
 
@@ -72,6 +76,21 @@ def host(port, index, folder):
     assert np.array_equal(run(MINIMAL, model, x, mesh=mesh, chunk_size=4, checkpoint=Path(folder, index)).x, result.x)
     shared = run(cw.attacks.l2(search=cw.search.parallel(8, 2), steps=100), model, x[:1], mesh=mesh)
     assert_close_above(shared.distance, known.exact_distances("l2", model, x[:1]), 0.03)
+    interrupt_one_host(index == "1", model, x, mesh)
+
+
+def interrupt_one_host(this_one, model, x, mesh):
+    def enter_and_interrupt(*args, enter=ledger.Ledger.enter):
+        enter(*args)
+        if this_one:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.5)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with mock.patch.object(ledger.Ledger, "enter", enter_and_interrupt), pytest.raises(KeyboardInterrupt) as caught:
+        run(MINIMAL, model, x, mesh=mesh, chunk_size=4)
+    assert len(caught.value.rows) == 12, "the first of two chunks"
+    assert_real(caught.value.result, model, x[caught.value.rows])
 
 
 def long_run(folder, out):

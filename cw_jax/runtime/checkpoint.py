@@ -16,9 +16,9 @@ from cw_jax.attack import Call
 from cw_jax.files import results
 from cw_jax.record import describe, describe_plainly
 from cw_jax.result import Result
+from cw_jax.runtime.blocks import blocks
 from cw_jax.tracing import Traced
 
-VALUES_AT_ONCE = 2**22  # The data may be a memory map larger than memory.
 LOGIT_TOLERANCE, GRADIENT_TOLERANCE = 1e-2, 0.2  # Relative; wide enough for the rounding of another chunk size.
 
 
@@ -92,9 +92,8 @@ def _digest(*parts: Any) -> str:
             part = jax.random.key_data(part)
         array = np.atleast_1d(np.asarray("" if part is None else part))
         digest.update(repr((array.shape, array.dtype)).encode())
-        step = max(1, VALUES_AT_ONCE * len(array) // max(array.size, 1))
-        for first in range(0, len(array), step):
-            digest.update(array[first : first + step].tobytes())
+        for _, block in blocks(array):
+            digest.update(block.tobytes())
     return digest.hexdigest()
 
 

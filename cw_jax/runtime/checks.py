@@ -7,9 +7,8 @@ import numpy as np
 
 from cw_jax.problem import Clean, Setting
 from cw_jax.result import Result, Status
+from cw_jax.runtime.blocks import blocks
 from cw_jax.threat import Inputs, Threat
-
-VALUES_AT_ONCE = 2**22  # The data may be a memory map larger than memory.
 
 
 def check_inputs(setting: Setting, inputs: Inputs) -> None:
@@ -22,9 +21,8 @@ def check_inputs(setting: Setting, inputs: Inputs) -> None:
         )
     if (bad := ~(np.isfinite(inputs.confidence) & (inputs.confidence >= 0))).any():
         raise ValueError(f"confidence must be finite and at least 0; got {inputs.confidence[bad][0]}.")
-    rows = max(1, VALUES_AT_ONCE // threat.low.size)
-    for first in range(0, len(inputs.x), rows):
-        _check_values(threat, inputs.x[first : first + rows].astype(threat.work_dtype), first)
+    for first, block in blocks(inputs.x):
+        _check_values(threat, block.astype(threat.work_dtype), first)
 
 
 def check_model(setting: Setting, clean: Clean, unattacked: Result) -> None:

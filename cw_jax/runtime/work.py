@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import as_completed
 
 import jax
@@ -34,10 +35,10 @@ class Work:
         self.ledger.resume(*self._check(), self.hosts.least)
         self.bar.reset()
         self.bar.update(int(self.ledger.finished.sum()))
-        chunks = self.chunking.split(np.flatnonzero(~self.ledger.finished))
+        waiting = iter(self.chunking.split(np.flatnonzero(~self.ledger.finished)))
         with threads.pool(self.chunking.workers) as pool:
             try:
-                for future in as_completed([pool.submit(self._attack, chunk) for chunk in chunks]):
+                for future in as_completed([pool.submit(self._drain, waiting) for _ in range(self.chunking.workers)]):
                     future.result()
             finally:
                 self.stop.set()
@@ -57,11 +58,16 @@ class Work:
         deal, inputs = self.chunking.take(self.call.inputs, chunk)
         return deal, self.hosts.shard(inputs), self.hosts.shard(deal.counts)
 
+    def _drain(self, waiting: Iterator[np.ndarray]) -> None:
+        for chunk in waiting:
+            self._attack(chunk)
+
     def _attack(self, chunk: np.ndarray) -> None:
         deal, inputs, counts = self._place(chunk)
         rows = programs.start(self.job, inputs, counts)
         running, steps, unsaved = np.ones(len(chunk), bool), 1, 0.0
-        while running.any() and not self.stop.is_set():
+        # Hosts stop together, since each needs the others to gather its finished rows.
+        while running.any() and self.hosts.least(not self.stop.is_set()):
             began, before = time.perf_counter(), running.sum()
             rows = programs.advance(self.job, rows, self.hosts.shard(np.full(len(deal.counts), steps, np.int32)))
             running = deal.collect(self.hosts.fetch(rows.running))
@@ -72,9 +78,9 @@ class Work:
             if self.ledger.checkpoint and unsaved > SAVE_SECONDS:
                 self._harvest(chunk, deal, rows, running)
                 unsaved = 0.0
-        # One host that stops early cannot gather from the others.
-        if not (self.hosts.several and running.any()):
-            self._harvest(chunk, deal, rows, running)
+        self._harvest(chunk, deal, rows, running)
+        if running.any():
+            raise KeyboardInterrupt
 
     def _harvest(self, chunk: np.ndarray, deal: Deal, rows: Row, running: np.ndarray) -> None:
         """Enter the newly finished rows in the ledger."""
