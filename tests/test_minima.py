@@ -104,3 +104,10 @@ def test_targeted_minimal_keeps_up_with_the_papers_attack_on_every_target(mnist)
         for attack in (cw.attacks.minimal("l2", passes=100), cw.attacks.l2(steps=40))
     )
     assert np.max(quick / long) < 1.15 and np.mean(quick / long) < 1.02
+
+
+def test_l0_finds_one_large_change_where_the_l2_minimum_is_many_small_ones():
+    def model(x):
+        return jnp.stack([jnp.ones(len(x)), 0.08 * x[:, 1:].sum(1) + 0.03 * x[:, 0] + 1.5 * x[:, 0] ** 2], 1)
+
+    assert cw.attacks.l0()(model, np.zeros((1, 60), np.float32)).distance[0] == 1
