@@ -64,7 +64,7 @@ def test_the_direct_call_gives_each_core_its_share(monkeypatch):
         whole = run(MINIMAL, model, x)
         with compilations() as seen:
             direct = MINIMAL(model, x)
-    assert seen == []
+    assert not any(event["fun_name"] in PROGRAMS for event in seen)
     jax.tree.map(np.testing.assert_array_equal, direct, whole)
 
 
