@@ -35,13 +35,19 @@ def l2(bench):
 
 
 def pass_time(bench):
-    for subject in bench.subjects(mnist_smallcnn_regular=64, cifar_resnet20=32):
+    """The best of several rounds, in which the three take turns so that a busy spell costs them alike."""
+    layouts = {"PyTorch": torch.contiguous_format, "channels_last": torch.channels_last}
+
+    def one_round(subject):
         mine = ours(cw.attacks.l2(), subject)
-        seconds = mine.seconds / mine.passes / len(subject.x)
+        bare = (pytorch_pass(subject, layout) for layout in layouts.values())
+        return mine.seconds / mine.passes / len(subject.x), *bare
+
+    for subject in bench.subjects(mnist_smallcnn_regular=32, cifar_resnet20=16):
+        seconds, *bare = np.min([one_round(subject) for _ in range(3)], 0)
         row = {"model": subject.name, "cw.run µs": 1e6 * seconds}
-        for name, layout in (("PyTorch", torch.contiguous_format), ("channels_last", torch.channels_last)):
-            bare = pytorch_pass(subject, layout)
-            row |= {f"{name} µs": 1e6 * bare, f"ours / {name}": seconds / bare}
+        for name, least in zip(layouts, bare, strict=True):
+            row |= {f"{name} µs": 1e6 * least, f"ours / {name}": seconds / least}
         yield row
 
 
