@@ -67,7 +67,7 @@ class Attack(struct.PyTreeNode):
         call, mesh = Call.of(self, model, x, labels, options), options.get("mesh")
         if len(call.inputs.x) == 0:
             result = jax.device_put(call.no_rows())
-        elif (chunking := call.chunking(mesh)).workers == 1 or programs.under_trace(
+        elif (chunking := call.chunking(mesh)).workers == 1 or not programs.movable(
             (call.method, call.setting, call.inputs)
         ):
             result = _at_once(call, call.layout(mesh))
@@ -152,10 +152,12 @@ def _on_each_core(call: Call, chunking: Chunking) -> Result:
         deal, held = chunking.take(inputs, chunk)
         return deal.collect(jax.device_get(programs.solve(job, held, deal.counts)))
 
-    with threads.pool(chunking.workers) as pool:
-        deal, held = chunking.take(inputs, chunks[0])
-        programs.prepare(job, held, deal.counts)
+    pool, (deal, held) = threads.pool(chunking.workers), chunking.take(inputs, chunks[0])
+    try:
+        pool.submit(programs.prepare, job, held, deal.counts).result()
         return jax.device_put(jax.tree.map(lambda *parts: np.concatenate(parts), *pool.map(solve, chunks)))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # So that Ctrl-C answers at once.
 
 
 def _as_key(key: Any) -> jax.Array:

@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from cw_jax import engine
 from cw_jax.layout import INPUTS, first_device
@@ -57,9 +57,16 @@ def solve(job: engine.Job, inputs: Any, counts: np.ndarray) -> Result:
 
 def prepare(job: engine.Job, inputs: Any, counts: Any) -> None:
     """Compile every program for arguments like these. XLA works on one while Python traces the next."""
-    if under_trace((job, inputs)) or (done := _prepared(_signature((job, inputs)))).is_set():
+    if not _foreseeable((job, inputs)) or (done := _prepared(_signature((job, inputs)))).is_set():
         return
-    sharding = _sharding_of_rows(job, inputs)
+    # The rows' sharding must be spelt as JAX will spell it, or the programs would compile again.
+    layout, homes = job.setting.layout, _homes((job, inputs))
+    if layout.mesh is not None:
+        sharding: Any = NamedSharding(layout.mesh, PartitionSpec(INPUTS) if layout.shards > 1 else PartitionSpec())
+    elif all(isinstance(home, SingleDeviceSharding) for home in homes):
+        sharding = homes[0] if homes else None
+    else:
+        return
 
     def output(program: Any) -> Any:
         shapes = program.func.eval_shape(*program.args)
@@ -86,16 +93,22 @@ def forget() -> None:
     _jitted.cache_clear()
 
 
-def under_trace(args: Any) -> bool:
-    """Whether the caller is inside `jax.jit`, `jax.vmap` or the like."""
+def movable(args: Any) -> bool:
+    """Whether these arrays could be worked on in another thread, on the default device."""
+    return _foreseeable(args) and all(home.device_set == {first_device(None)} for home in _homes(args))
+
+
+def _foreseeable(args: Any) -> bool:
+    """Whether a call on these would compile a program of its own, placed by the arrays alone."""
+    return not (_under_trace(args) or jax.config.values["jax_disable_jit"]) and jax.sharding.get_abstract_mesh().empty
+
+
+def _under_trace(args: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in [jax.lax.neg(np.int32(0)), *jax.tree.leaves(args)])
 
 
-def _sharding_of_rows(job: engine.Job, inputs: Any) -> Any:
-    """As JAX will spell it, or the programs would compile again."""
-    if (layout := job.setting.layout).mesh is not None:
-        return NamedSharding(layout.mesh, PartitionSpec(INPUTS) if layout.shards > 1 else PartitionSpec())
-    return next((leaf.sharding for leaf in jax.tree.leaves((inputs, job)) if getattr(leaf, "committed", False)), None)
+def _homes(args: Any) -> list[Any]:
+    return [leaf.sharding for leaf in jax.tree.leaves(args) if getattr(leaf, "committed", False)]
 
 
 def _bound_pose(job: engine.Job, inputs: Any, counts: Any) -> functools.partial[Any]:
@@ -114,7 +127,7 @@ def _without_method(job: engine.Job) -> engine.Job:
 
 
 def _bound(function: Callable[..., Any], *args: Any) -> functools.partial[Any]:
-    options = None if under_trace(args) else tuple(compiler_options(args[0].setting.layout.mesh).items())
+    options = None if _under_trace(args) else tuple(compiler_options(args[0].setting.layout.mesh).items())
     return functools.partial(_jitted(function, options, _signature(args)), *args)
 
 

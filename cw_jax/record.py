@@ -11,7 +11,7 @@ import numpy as np
 
 from cw_jax.threat import Inputs, Threat
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

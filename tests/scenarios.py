@@ -46,6 +46,8 @@ def eight_devices():
     with jax.set_mesh(mesh):
         placed = jax.device_put(model, jax.P())
         assert_real(run(MINIMAL, placed, x, mesh=mesh), model, x)
+        assert_real(jax.device_get(MINIMAL(model, x)), model, x)
+    assert MINIMAL(model, jax.device_put(x, jax.devices()[1])).x.devices() == {jax.devices()[1]}
 
 
 def one_input_on_eight_devices():

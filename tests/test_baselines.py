@@ -2,10 +2,12 @@
 
 import itertools
 
+import jax
 import numpy as np
 import pytest
 
 import cw_jax as cw
+from cw_jax.baselines import saliency
 from tests import known
 from tests.known import BASELINES, X, assert_close_above, run, three_classes, two_classes
 
@@ -52,3 +54,16 @@ def test_saturated_probabilities_stop_each_baseline(name):
     assert attack(two_classes(), X).success[0]
     assert not attack(two_classes(scale=1000), X).success[0]
     assert BASELINES[name](two_classes(scale=1000), X).success[0]
+
+
+@pytest.mark.parametrize("opposition", [-1.0, 0.0, 0.9, 1.0])
+def test_jsma_finds_the_pair_that_trying_them_all_does(opposition):
+    """The more α and β rise together, the more values contend. Rounding makes ties."""
+    random, best_pair = np.random.default_rng(0), jax.jit(saliency._best_pair)
+    for _ in range(20):
+        alpha = random.normal(size=300).round(1)
+        beta = (opposition * alpha + np.sqrt(1 - opposition**2) * random.normal(size=300) - 0.3).round(1)
+        alpha[random.random(300) < 0.2] = -np.inf
+        scores = np.maximum(alpha[:, None] + alpha, 0) * np.maximum(-beta[:, None] - beta, 0) * (1 - np.eye(300))
+        (p, q), found = best_pair(alpha.astype(np.float32), beta.astype(np.float32))
+        assert found and scores[p, q] == pytest.approx(scores.max(), rel=1e-4)

@@ -109,12 +109,13 @@ def test_further_attacks_are_merged_per_input():
         ((X, LABELS, "l3"), {}, "norm"),
         ((X[:0], LABELS[:0]), {}, "no inputs"),
         ((X, LABELS), {"class_names": ["a"]}, "class_names"),
+        ((np.zeros((1, 20_000), np.float32), [0]), {"attacks": [cw.baselines.jsma()]}, "JSMA-Z"),
         ((np.broadcast_to(X[0], (2**29, 4)), 0), {}, "limit"),
     ],
 )
 def test_bad_calls_fail_before_any_work(arguments, options, message):
     with known.compilations() as seen, pytest.raises(ValueError, match=message):
-        evaluate(T, *arguments, **options)
+        evaluate(lambda x: T(x[:, :4]), *arguments, **options)
     assert not any("advance" in str(entry) for entry in seen)
 
 

@@ -68,6 +68,21 @@ def test_the_direct_call_gives_each_core_its_share(monkeypatch):
     jax.tree.map(np.testing.assert_array_equal, direct, whole)
 
 
+def test_inputs_with_a_sharding_of_their_own():
+    model, x = known.random_linear(0)
+    placed = jax.device_put(x, jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], "d"), jax.P("d", None)))
+    kernel, bias = model.args
+    weights = jax.tree_util.Partial(model.func, jax.device_put(kernel, placed.sharding), bias)
+    assert_real(MINIMAL(model, placed), model, x)
+    assert_real(run(MINIMAL, weights, x), model, x)
+
+
+def test_a_direct_call_inside_a_transformation_that_does_not_reach_it():
+    model = two_classes()
+    within = jax.vmap(lambda budget: MINIMAL(model, X).distance[0] < budget)(np.float32([0.1, 0.3]))
+    assert within.tolist() == [False, True]
+
+
 def test_old_programs_are_let_go(monkeypatch):
     monkeypatch.setattr(programs, "_jitted", functools.lru_cache(4)(programs._jitted.__wrapped__))
     model, alive = two_classes(), []

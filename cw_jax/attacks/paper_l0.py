@@ -101,7 +101,7 @@ def l0(
 
     `ranking` orders the pixels: "authors" as their code does, by δ's size; "paper" by the margin that each buys, g·δ;
     "both" by size, switching to the other and back after each lost round. "both" then starts over from the input,
-    with g·δ alone and steps five times as large, and keeps the better result.
+    for as many rounds again, with g·δ alone and the default optimizer's steps five times as large.
     """
     plan = FreezingPixels(
         require_range("share", share, 0, 1), require_choice("ranking", ranking, ("both", "paper", "authors"))

@@ -1,6 +1,6 @@
 """The Jacobian-based saliency map attack, JSMA (Papernot et al., 2016)."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,8 @@ from cw_jax.attack import Attack, Task
 from cw_jax.baselines.baseline import Baseline
 from cw_jax.problem import Probe, Problem, checked
 
-PAIRS_AT_ONCE = 2**16
-MOST_PAIRED_VALUES = 2**14  # The search over pairs takes time in the square of this.
+FIRSTS_AT_ONCE = 32
+MOST_PAIRED_VALUES = 2**14  # The search over pairs can take time in the square of this.
 
 
 class Changes(NamedTuple):
@@ -74,11 +74,36 @@ def _best_pair(alpha: jax.Array, beta: jax.Array) -> tuple[jax.Array, jax.Array]
     def saliency(p: jax.Array) -> jax.Array:
         return jnp.where(indices != p, jnp.maximum(alpha[p] + alpha, 0) * jnp.maximum(-beta[p] - beta, 0), 0)
 
-    rows = max(1, PAIRS_AT_ONCE // alpha.size)
-    blocks = jnp.resize(indices, (-(-alpha.size // rows), min(rows, alpha.size)))
-    best = jax.lax.map(jax.vmap(lambda p: saliency(p).max()), blocks).ravel()[: alpha.size]
-    p = jnp.argmax(best)
-    return jnp.stack([p, jnp.argmax(saliency(p))]), best[p] > 0
+    order, contenders = _contenders(alpha, -beta)
+
+    def try_block(carry: Any) -> Any:
+        done, p, best = carry
+        places = jnp.searchsorted(contenders, done + 1 + jnp.arange(FIRSTS_AT_ONCE), method="compare_all")
+        firsts = order[jnp.minimum(places, alpha.size - 1)]
+        scores = jax.vmap(lambda p: saliency(p).max())(firsts)
+        return (
+            done + FIRSTS_AT_ONCE,
+            jnp.where(scores.max() > best, firsts[scores.argmax()], p),
+            scores.max(initial=best),
+        )
+
+    first = (jnp.int32(0), order[0], jnp.zeros((), alpha.dtype))
+    _, p, best = jax.lax.while_loop(lambda carry: carry[0] < contenders[-1], try_block, first)
+    return jnp.stack([p, jnp.argmax(saliency(p))]), best > 0
+
+
+def _contenders(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """An order of the values, and the running count of those that fewer than two others match in both a and b.
+
+    Any other could be swapped out of a pair at no loss, and there are usually only a few dozen of these.
+    """
+    order = jnp.argsort(-a)
+    b = jnp.where(a > -jnp.inf, b, -jnp.inf)[order]
+
+    def largest_before(values: jax.Array) -> jax.Array:
+        return jnp.append(-jnp.inf, jax.lax.cummax(values)[:-1])
+
+    return order, jnp.cumsum(b > largest_before(jnp.minimum(b, largest_before(b))))
 
 
 def jsma(*, probabilities: bool = False, budget: float = 1.0, direction: int = 1) -> Attack:

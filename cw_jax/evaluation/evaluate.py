@@ -102,7 +102,7 @@ def evaluate(
     if labels is None or not wanted:
         raise ValueError("evaluate needs the true labels and at least one norm.")
     require_room(getattr(x, "shape", ()))
-    study, *_ = [Study.of(minimal(norm), model, x, labels, settings) for norm in wanted]
+    study, *_ = [Study.of(attack, model, x, labels, settings) for attack in (*map(minimal, wanted), *attacks)]
     classifier = study.setting.model
     for title, given, count in (
         ("class_names", class_names, classifier.classes),

@@ -6,6 +6,7 @@ Failure" (2022).
 
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from cw_jax import norms
@@ -13,7 +14,9 @@ from cw_jax.attacks import minimal
 from cw_jax.evaluation.blind import LineSearch
 from cw_jax.evaluation.study import Study, merged
 from cw_jax.models.classifier import Classifier, Model
+from cw_jax.problem import Problem, Setting
 from cw_jax.result import Result, Status
+from cw_jax.threat import Inputs
 
 SAMPLE = 32
 LONGER_SAMPLE = 16
@@ -45,7 +48,10 @@ def model_signs(study: Study, correct: np.ndarray) -> list[Sign]:
     rows = _spread(np.flatnonzero(correct), SAMPLE)
     if len(rows) == 0:
         return signs
-    flat = ~study.has_gradient(rows)
+    sample = jax.tree.map(lambda leaf: leaf[rows], study.inputs)
+    flat = np.array(
+        [_is_flat(setting, jax.tree.map(lambda leaf, row=row: leaf[row], sample)) for row in range(len(rows))]
+    )
     if flat.mean() >= NOTABLE_SHARE:
         finding = f"The gradient is zero at {flat.sum()} of {len(rows)} inputs checked."
         signs.append(
@@ -129,9 +135,16 @@ def attack_signs(study: Study, result: Result, passes: int, surrogate: Model | N
 
 
 def _changes_when_retraced(study: Study, rows: np.ndarray) -> bool:
-    setting = study.setting.replace(model=Classifier.of(study.model, study.setting.threat.example))
-    first, second = (one.outputs(rows).logits for one in (study, study.altered(setting=setting)))
+    model = Classifier.of(study.model, study.setting.threat.example)
+    first, second = (
+        one.outputs(rows).logits for one in (study, study._replace(setting=study.setting.replace(model=model)))
+    )
     return not np.allclose(first, second, rtol=0, atol=1e-5 * np.ptp(first[np.isfinite(first)]), equal_nan=True)
+
+
+@jax.jit
+def _is_flat(setting: Setting, row: Inputs) -> jax.Array:
+    return ~Problem.pose(setting, row).clean.gradient.any()
 
 
 def _spread(rows: np.ndarray, count: int) -> np.ndarray:

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from cw_jax import programs
 from cw_jax.attack import Attack, Call, Options
 from cw_jax.layout import best_lanes
 from cw_jax.models.classifier import Model
@@ -20,7 +19,8 @@ from cw_jax.threat import Inputs
 
 class Study(NamedTuple):
     model: Model
-    call: Call
+    inputs: Inputs
+    setting: Setting
     settings: dict[str, Any]  # For `run`.
 
     @classmethod
@@ -33,19 +33,7 @@ class Study(NamedTuple):
         check_inputs(call.setting, call.inputs)
         if len(call.inputs.x) == 0:
             raise ValueError("There are no inputs.")
-        return cls(model, call, settings)
-
-    @property
-    def inputs(self) -> Inputs:
-        return self.call.inputs
-
-    @property
-    def setting(self) -> Setting:
-        return self.call.setting
-
-    def altered(self, **parts: Any) -> "Study":
-        """With other `inputs` or another `setting`."""
-        return self._replace(call=self.call._replace(**parts))
+        return cls(model, call.inputs, call.setting, settings)
 
     def attack(self, attack: Attack, rows: np.ndarray | slice = slice(None), **changes: Any) -> Result:
         """Run on these rows. `changes` override the settings; `targets` take the place of the labels."""
@@ -69,18 +57,6 @@ class Study(NamedTuple):
             _mean_outputs(self.setting, block) for block in np.resize(x, (-(-len(x) // size), size, *x.shape[1:]))
         ]
         return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(x)], *blocks)
-
-    def has_gradient(self, rows: np.ndarray) -> np.ndarray:
-        """Whether the margin's gradient is anything but zero at each of these rows."""
-        chunking = self.call.chunking(None)
-        job = self.call.job(chunking.layout)
-        answers: list[np.bool_] = []
-        for chunk in chunking.split(rows):
-            deal, inputs = chunking.take(self.inputs, chunk)
-            with jax.set_mesh(None):  # As in `run`, whose program this shares.
-                clean = programs.pose(job, inputs, deal.counts).clean
-            answers += map(np.any, deal.collect(np.asarray(clean.gradient)))
-        return np.array(answers)
 
     def predictions(self) -> np.ndarray:
         """The model's classes, with -1 where it rejects the input or gives NaN."""

@@ -59,7 +59,7 @@ def transfer(
         result = study.attack(attack, targets=targets, confidence=confidence)
         crafting = summarise(result)
         for name, judge in judges.items():
-            predicted, counted = judge.altered(inputs=judge.inputs.replace(x=result.x)).predictions(), correct[name]
+            predicted, counted = judge._replace(inputs=judge.inputs.replace(x=result.x)).predictions(), correct[name]
             fooled = result.success & (predicted != labels) & (predicted >= 0)
             rows.append(
                 {

@@ -32,11 +32,11 @@ class Work:
 
     def do(self) -> None:
         """Attack every row that the ledger lacks."""
-        self.ledger.resume(*self._check(), self.hosts.least)
-        self.bar.reset()
-        self.bar.update(int(self.ledger.finished.sum()))
-        waiting = iter(self.chunking.split(np.flatnonzero(~self.ledger.finished)))
         with threads.pool(self.chunking.workers) as pool:
+            self.ledger.resume(*pool.submit(self._check).result(), self.hosts.least)
+            self.bar.reset()
+            self.bar.update(int(self.ledger.finished.sum()))
+            waiting = iter(self.chunking.split(np.flatnonzero(~self.ledger.finished)))
             try:
                 for future in as_completed([pool.submit(self._drain, waiting) for _ in range(self.chunking.workers)]):
                     future.result()

@@ -75,7 +75,8 @@ def _interfaces(bench, model, title):
             with CompileClock() as clock:
                 row["100"] = seconds(interface, 100, folder)
             if affordable is None:
-                affordable = 100 * (row["100"] - clock.seconds) < bench.longest
+                roughly = 100 * (row["100"] - clock.seconds) < bench.longest + 150  # Compiling has unclocked parts.
+                affordable = roughly and 100 * seconds(interface, 100, folder) < bench.longest
             if affordable:
                 row["10,000"] = seconds(interface, 10_000, folder)
         yield {"model": model, "attack": title, "interface": interface, **row}
