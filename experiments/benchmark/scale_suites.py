@@ -15,13 +15,14 @@ from cw_jax.norms import NAMES
 from experiments.benchmark.measure import timed
 
 GROWTH = """
-import resource, sys, time, numpy, cw_jax as cw
+import re, sys, time, numpy, cw_jax as cw
 (x, labels), count, model = cw.zoo.digits(), int(sys.argv[1]), cw.zoo.load("mnist")
 x, labels = numpy.resize(x, (count, 28, 28, 1)), numpy.resize(labels, count)
 cw.run(cw.attacks.minimal(passes=100), model, x[:64], labels[:64], progress=False)
 began = time.perf_counter()
 cw.run(cw.attacks.minimal(passes=100), model, x, labels, progress=False)
-print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, 2 * x.nbytes / 2**20)
+peak = re.search("VmHWM:(.*)kB", open("/proc/self/status").read())[1]  # ru_maxrss would include the parent's.
+print(time.perf_counter() - began, int(peak) / 1024, 2 * x.nbytes / 2**20)
 """
 IMPORT = "import time, jax, optax; began = time.perf_counter(); import cw_jax; print(time.perf_counter() - began)"
 FIRST_CALL = """
