@@ -66,13 +66,10 @@ class Attack(struct.PyTreeNode):
         """
         call, mesh = Call.of(self, model, x, labels, options), options.get("mesh")
         if len(call.inputs.x) == 0:
-            result = jax.device_put(call.no_rows())
-        elif (chunking := call.chunking(mesh)).workers == 1 or not programs.movable(
-            (call.method, call.setting, call.inputs)
-        ):
-            result = _at_once(call, call.layout(mesh))
-        else:
-            result = _on_each_core(call, chunking)
+            return jax.device_put(call.no_rows()).with_record(call.record())
+        chunking = call.chunking(mesh)
+        threaded = chunking.workers > 1 and programs.movable((call.method, call.setting, call.inputs))
+        result = _on_each_core(call, chunking) if threaded else _at_once(call, call.layout(mesh))
         return result.with_record(call.record())
 
 
