@@ -32,13 +32,14 @@ class Chunking:
         # A model that runs in a callback, as PyTorch's do, has its own threads.
         workers = cores() if on_cpu and layout.mesh is None and not setting.model.calls_back else 1
         share = power_of_two(count / layout.shards / workers)
+        spare_slots = layout.filled(lanes, 2 * share).slots > share
         layout = layout.filled(lanes, min(share, limit or share))
         slots = layout.slots
         # On a CPU, empty blocks cost nothing, and one size serves every input count with the same programs.
         blocks = BLOCKS_PER_CHUNK if on_cpu else min(BLOCKS_PER_CHUNK, power_of_two(share / slots))
         blocks = min(blocks, CHUNK_VALUES // (slots * lanes * setting.threat.low.size))
-        # A lone slot is never idle, so nothing need wait for it.
-        blocks = 1 if slots == 1 else blocks if limit is None else min(blocks, limit // slots)
+        # A lone slot is never idle, and with slots to spare no input waits. One block compiles faster.
+        blocks = 1 if slots == 1 or spare_slots else blocks if limit is None else min(blocks, limit // slots)
         layout = dataclasses.replace(layout, capacity=min(layout.capacity, math.ceil(lanes / layout.sharers)))
         return cls(layout, max(1, blocks), workers)
 
