@@ -4,13 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from cw_jax import attacks, baselines, constraints, models, objectives, search
-from cw_jax.attack import Attack
+from cw_jax.core.record import VERSION as __version__
+from cw_jax.core.result import Result, Status
 from cw_jax.evaluation.cases import Cases, target_cases
+from cw_jax.execution.attack import Attack
+from cw_jax.execution.run import run
 from cw_jax.files.results import load, save
-from cw_jax.goal import Goal
-from cw_jax.record import VERSION as __version__
-from cw_jax.result import Result, Status
-from cw_jax.runtime.run import run
+from cw_jax.goals import Goal
 
 if TYPE_CHECKING:
     from cw_jax import plots, zoo

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import jax
 
-from cw_jax.goal import Goal
+from cw_jax.goals import Goal
 
 Objective = Callable[[jax.Array, Goal], jax.Array]
 

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from cw_jax import norms
-from cw_jax.result import Result
+from cw_jax.core.result import Result
 
 LONGEST_NAME = 16
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from cw_jax.arguments import require_count, require_range
+from cw_jax.core.arguments import require_count, require_range
 
 
 class Search(Protocol):

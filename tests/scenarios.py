@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import cw_jax as cw
-from cw_jax.runtime import ledger, work
+from cw_jax.execution import ledger, work
 from tests import known
 from tests.known import assert_close_above, assert_real, run
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import cw_jax as cw
-from cw_jax.baselines import saliency
+from cw_jax.baselines import jsma as saliency
 from tests import known
 from tests.known import BASELINES, X, assert_close_above, run, three_classes, two_classes
 

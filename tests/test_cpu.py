@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from cw_jax import cpu
+from cw_jax._jaxpr import cpu
 
 
 def assert_same_when_tuned(function, *shapes, hot=True):

@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 import cw_jax as cw
-from cw_jax import jaxprs
+from cw_jax._jaxpr import jaxprs
 from cw_jax.models import arithmetic
 from tests.known import ALL, X, assert_real, run, two_classes
 from tests.scenarios import launch

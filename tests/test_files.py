@@ -13,7 +13,7 @@ from PIL import Image
 
 import cw_jax as cw
 from cw_jax import cli
-from cw_jax.record import describe
+from cw_jax.core.record import describe
 from tests.known import X, run, two_classes
 
 ATTACK = cw.attacks.minimal("l2", passes=100)

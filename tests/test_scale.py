@@ -11,7 +11,8 @@ import optax
 import pytest
 
 import cw_jax as cw
-from cw_jax import chunking, layout, programs
+from cw_jax.core import layout
+from cw_jax.execution import chunking, programs
 from tests import known
 from tests.known import X, assert_close_above, assert_real, compilations, observed, run, two_classes
 from tests.scenarios import MINIMAL, launch

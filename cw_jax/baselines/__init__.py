@@ -4,9 +4,9 @@ With `probabilities=True`, each differentiates the float32 softmax, as the paper
 exactly zero on a distilled net, which is why they failed there.
 """
 
-from cw_jax.baselines.deep_fool import deepfool
+from cw_jax.baselines.deepfool import deepfool
 from cw_jax.baselines.gradient_sign import fgs, igs
-from cw_jax.baselines.quasi_newton import lbfgs
-from cw_jax.baselines.saliency import jsma
+from cw_jax.baselines.jsma import jsma
+from cw_jax.baselines.lbfgs import lbfgs
 
 __all__ = ["deepfool", "fgs", "igs", "jsma", "lbfgs"]

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from cw_jax.attack import Attack
-from cw_jax.engine import Method
-from cw_jax.goal import Goal
+from cw_jax.core.engine import Method
+from cw_jax.execution.attack import Attack
+from cw_jax.goals import Goal
 
 LOG_FLOOR = 1e-30  # Keeps the logarithm of a saturated softmax finite; its gradient is then zero.
 

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from cw_jax import norms
-from cw_jax.arguments import require_count, require_range
-from cw_jax.attack import Attack
 from cw_jax.baselines.baseline import Baseline, log_odds
-from cw_jax.goal import Goal
-from cw_jax.problem import Probe, Problem, select
+from cw_jax.core.arguments import require_count, require_range
+from cw_jax.core.problem import Probe, Problem, select
+from cw_jax.execution.attack import Attack
+from cw_jax.goals import Goal
 
 
 class GradientSign(Baseline):

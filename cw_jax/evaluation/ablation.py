@@ -14,14 +14,14 @@ import optax
 from tqdm.auto import tqdm
 
 from cw_jax import attacks, constraints
-from cw_jax.attack import Attack, Options
+from cw_jax.core.record import captured, describe
+from cw_jax.core.result import Result, Status
 from cw_jax.evaluation.cases import CASES, target_cases
 from cw_jax.evaluation.table import Table
+from cw_jax.execution.attack import Attack, Options
+from cw_jax.execution.checkpoint import Shared
+from cw_jax.execution.run import run
 from cw_jax.models.classifier import Model
-from cw_jax.record import captured, describe
-from cw_jax.result import Result, Status
-from cw_jax.runtime.checkpoint import Shared
-from cw_jax.runtime.run import run
 
 RUN_SETTINGS = (*Options.__annotations__, "chunk_size")
 OPTIMIZER_WORDS = ("scale_by", "trace", "clip", "add_", "step_size")  # Enough to tell most apart.

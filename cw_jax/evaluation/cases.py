@@ -6,13 +6,13 @@ import jax
 import numpy as np
 from flax import struct
 
-from cw_jax.arguments import require_count
-from cw_jax.attack import Attack
+from cw_jax.core.arguments import require_count
+from cw_jax.core.record import Record
+from cw_jax.core.result import Result
 from cw_jax.evaluation.study import Study
+from cw_jax.execution.attack import Attack
 from cw_jax.models.classifier import Model
 from cw_jax.norms import NAMES
-from cw_jax.record import Record
-from cw_jax.result import Result
 
 CASES = ("best", "average", "worst")
 MOST_TARGETS = 100  # The paper's sample on ImageNet.

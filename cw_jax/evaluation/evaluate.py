@@ -10,18 +10,19 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from cw_jax.attack import Attack
 from cw_jax.attacks import minimal
-from cw_jax.evaluation import exports, figures, report
+from cw_jax.core.record import describe
+from cw_jax.core.result import Status
+from cw_jax.evaluation.diagnostics import attack_signs, model_signs
 from cw_jax.evaluation.findings import Findings
-from cw_jax.evaluation.signs import attack_signs, model_signs
+from cw_jax.evaluation.report import exports, figures
+from cw_jax.evaluation.report import page as report
 from cw_jax.evaluation.study import Study, merged
+from cw_jax.execution.attack import Attack
 from cw_jax.files import atomic, results
 from cw_jax.files.dataset import require_room
 from cw_jax.models.classifier import Model
 from cw_jax.norms import NAMES
-from cw_jax.record import describe
-from cw_jax.result import Status
 
 STEPS = 500
 FILES = ("report.html", "inputs.csv", "summary.json", *(f"{norm}.npz" for norm in NAMES))

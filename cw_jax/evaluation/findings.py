@@ -10,9 +10,9 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator
 
 from cw_jax import norms
-from cw_jax.arguments import require_choice, require_range
-from cw_jax.evaluation.signs import Sign
-from cw_jax.result import Result, Status
+from cw_jax.core.arguments import require_choice, require_range
+from cw_jax.core.result import Result, Status
+from cw_jax.evaluation.diagnostics import Sign
 
 
 class Accuracy(NamedTuple):

@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from cw_jax.attack import Attack, Call, Options
-from cw_jax.layout import best_lanes
+from cw_jax.core.layout import best_lanes
+from cw_jax.core.problem import Setting
+from cw_jax.core.result import Result, Status
+from cw_jax.core.threat import Inputs
+from cw_jax.execution.attack import Attack, Call, Options
+from cw_jax.execution.checkpoint import Shared
+from cw_jax.execution.checks import check_inputs
+from cw_jax.execution.run import run
 from cw_jax.models.classifier import Model
 from cw_jax.models.judging import Outputs
-from cw_jax.problem import Setting
-from cw_jax.result import Result, Status
-from cw_jax.runtime.checkpoint import Shared
-from cw_jax.runtime.checks import check_inputs
-from cw_jax.runtime.run import run
-from cw_jax.threat import Inputs
 
 
 class Study(NamedTuple):

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from cw_jax import attacks
-from cw_jax.attack import Attack
 from cw_jax.evaluation.ablation import summarise
 from cw_jax.evaluation.study import Study
 from cw_jax.evaluation.table import Table
+from cw_jax.execution.attack import Attack
 from cw_jax.models.classifier import Model
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import platformdirs
 from PIL import Image
 
-from cw_jax.arguments import require_count
+from cw_jax.core.arguments import require_count
 from cw_jax.files import images
 from cw_jax.files.dataset import Dataset, require_room
 

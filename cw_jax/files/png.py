@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from cw_jax.core.result import Result
 from cw_jax.files import atomic
 from cw_jax.plots import channels_last
-from cw_jax.result import Result
 
 
 def save_images(folder: str | os.PathLike[str], result: Result) -> list[Path]:

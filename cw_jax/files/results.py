@@ -10,9 +10,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from cw_jax.core.record import Record
+from cw_jax.core.result import Result
 from cw_jax.files import atomic
-from cw_jax.record import Record
-from cw_jax.result import Result
 
 FORMAT_VERSION = 1
 FIELDS = ("x", "success", "status", "distance", "prediction", "margin", "label", "passes")

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cw_jax import jaxprs
-from cw_jax.tracing import Traced
+from cw_jax._jaxpr import jaxprs
+from cw_jax._jaxpr.tracing import Traced
 
 FLOAT32_ERROR = 2.0**-18  # 64 roundings: long sums taken in another order differ by several.
 # Two roundings, since a search keeps the luckiest of many points.

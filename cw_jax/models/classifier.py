@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from cw_jax import jaxprs
+from cw_jax._jaxpr import jaxprs
+from cw_jax._jaxpr.tracing import Traced, trace
 from cw_jax.models.arithmetic import Arithmetic, arithmetic_of
 from cw_jax.models.defences import Defended, Draws
 from cw_jax.models.judging import Outputs
-from cw_jax.tracing import Traced, trace
 
 Model = Callable[[jax.Array], Any]
 

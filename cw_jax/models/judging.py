@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from cw_jax.goal import Goal
+from cw_jax.goals import Goal
 from cw_jax.models.defences import Draws
 
 NUDGE = 0.05  # Of the clean margin: how near the boundary a yes-or-no rejection is taken to be.

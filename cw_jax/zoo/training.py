@@ -9,10 +9,10 @@ import optax
 from flax import nnx
 from tqdm.auto import trange
 
-from cw_jax import cpu
-from cw_jax.arguments import require_count, require_range
-from cw_jax.layout import first_device
-from cw_jax.programs import compiler_options
+from cw_jax._jaxpr import cpu
+from cw_jax.core.arguments import require_count, require_range
+from cw_jax.core.layout import first_device
+from cw_jax.execution.programs import compiler_options
 from cw_jax.zoo.nets import CLASSES, PaperNet
 
 BATCH = 128

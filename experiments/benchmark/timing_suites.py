@@ -11,7 +11,8 @@ import jax
 import numpy as np
 
 import cw_jax as cw
-from cw_jax import cli, programs
+from cw_jax import cli
+from cw_jax.execution import programs
 from cw_jax.norms import NAMES
 from experiments.benchmark import timing_models
 from experiments.benchmark.measure import CompileClock, timed

@@ -1,0 +1,1 @@
+"""All that touches the less stable interfaces of JAX: tracing, reading and rewriting jaxprs."""

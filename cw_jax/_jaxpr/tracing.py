@@ -1,0 +1,100 @@
+"""Turning any Python callable into a pytree, so that compiled programs are shared and never stale.
+
+Models, objectives and optimizers are closures and mutable objects, which `jax.jit` can only tell apart by
+identity. They are therefore traced at each call. The numbers in the trace become pytree leaves, and the
+rest is compared by what it computes.
+"""
+
+import dataclasses
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+
+from cw_jax._jaxpr import jaxprs
+
+JAX_SOURCE = str(Path(jax.__file__).parent / "_src")
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A jaxpr that takes its numbers first, then the flattened arguments."""
+
+    jaxpr: Jaxpr = dataclasses.field(compare=False, repr=False)
+    output: Any
+    fingerprint: Hashable = dataclasses.field(repr=False)
+
+
+class Traced(struct.PyTreeNode):
+    """A function fixed at the argument shapes it was traced with. It can be vmapped and differentiated."""
+
+    numbers: list[Any]
+    program: Program = struct.field(pytree_node=False)
+
+    def __call__(self, *args: Any) -> Any:
+        jaxpr = self.program.jaxpr
+        values = [
+            value if jnp.result_type(value) == variable.aval.dtype else jnp.asarray(value, variable.aval.dtype)
+            for value, variable in zip([*self.numbers, *jax.tree.leaves(args)], jaxpr.invars, strict=True)
+        ]
+        return self.program.output.unflatten(jax.core.eval_jaxpr(jaxpr, [], *values))
+
+    @property
+    def output(self) -> Any:
+        """The shapes and dtypes of what a call returns."""
+        avals = (variable.aval for variable in self.program.jaxpr.outvars)
+        return self.program.output.unflatten(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals)
+
+
+def trace(function: Callable[..., Any], *examples: Any) -> Traced:
+    """Trace `function` as it is now, on arguments shaped like `examples`."""
+    # A new lambda, because JAX would reuse its last trace of the same function.
+    closed, output = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*examples)
+    if any(getattr(inner, "consts", ()) for eqn in jaxprs.equations(closed) for inner in jaxprs.nested(eqn)):
+        outer = closed
+        closed = jax.make_jaxpr(lambda *args: jaxprs.inlined(outer, *jax.tree.leaves(args)))(*examples)
+    jaxpr, numbers = _lift_numbers(jaxprs.edited(closed, _allow_vmap))
+    structure = jax.tree.structure(output)
+    return Traced(numbers, Program(jaxpr, structure, (jaxprs.fingerprint(jaxpr), _own_derivatives(jaxpr))))
+
+
+def _lift_numbers(closed: Any) -> tuple[Jaxpr, list[Any]]:
+    body = jaxprs.opened(closed)
+    variables, numbers = list(body.constvars), list(closed.consts)
+
+    def lift(atom: Any) -> Any:
+        if not (isinstance(atom, Literal) and jnp.issubdtype(atom.aval.dtype, jnp.floating)):
+            return atom
+        variables.append(Var(atom.aval))
+        numbers.append(np.asarray(atom.val, atom.aval.dtype))
+        return variables[-1]
+
+    lifted = [equation.replace(invars=list(map(lift, equation.invars))) for equation in body.eqns]
+    outputs = list(map(lift, body.outvars))
+    return body.replace(constvars=[], invars=[*variables, *body.invars], eqns=lifted, outvars=outputs), numbers
+
+
+def _allow_vmap(equation: JaxprEqn) -> JaxprEqn:
+    if equation.primitive.name == "pure_callback" and equation.params["vmap_method"] is None:
+        return equation.replace(params={**equation.params, "vmap_method": "sequential"})
+    return equation
+
+
+def _own_derivatives(jaxpr: Jaxpr) -> Hashable:
+    """What the user's `custom_jvp` and `custom_vjp` rules compute, which the forward trace does not show."""
+    rules = (equation for equation in jaxprs.equations(jaxpr) if equation.primitive.name in jaxprs.CUSTOM_RULES)
+    sources = (jaxprs.opened(jaxprs.nested(rule)[0]).debug_info.func_filename or "" for rule in rules)
+    if all(source.startswith(JAX_SOURCE) for source in sources):
+        return None
+
+    def pull_back(*args: Any) -> Any:
+        outputs, backward = jax.vjp(lambda *args: jax.core.eval_jaxpr(jaxpr, [], *args), *args)
+        return backward(outputs)
+
+    shapes = (jax.ShapeDtypeStruct(variable.aval.shape, variable.aval.dtype) for variable in jaxpr.invars)
+    return jaxprs.fingerprint(jax.make_jaxpr(pull_back)(*shapes))

@@ -1,0 +1,1 @@
+"""The three attacks of Carlini and Wagner (2017)."""

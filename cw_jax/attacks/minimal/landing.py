@@ -1,0 +1,43 @@
+"""Finding where on a shrinking path a step should land. This costs no pass through the model."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from cw_jax.attacks.minimal.shrinking import Path
+
+# The paths of L2 and L∞ are nearly straight, so a chord does the rest. Sparse ones turn at every feature.
+HALVINGS = {"l2": 5, "linf": 8, "l1": 14, "l0": 14}
+
+
+class Excess(NamedTuple):
+    """By how much a change exceeds the margin that it needs, and the least and the most size that it may have."""
+
+    margin: jax.Array
+    least: jax.Array
+    most: jax.Array
+
+    @property
+    def enough(self) -> jax.Array:
+        return (self.margin >= 0) & (self.least >= 0) | (self.most >= 0)
+
+
+def landing_point(path: Path, excess: Callable[[jax.Array], Excess], norm: str, dtype: jnp.dtype) -> jax.Array:
+    """The first point of the path that is large enough."""
+
+    def halve(_: int, bracket: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        start, width = bracket[0], bracket[1] / 2
+        return jnp.where(excess(path(start + width)).enough, start, start + width), width
+
+    start, width = jax.lax.fori_loop(0, HALVINGS[norm], halve, (jnp.zeros((), dtype), jnp.ones((), dtype)))
+    small, large = path(start), path(start + width)
+    if norm == "l0":
+        return large
+    margin, least, most = map(_share_beyond_zero, excess(small), excess(large))
+    return large + (small - large) * jnp.maximum(jnp.minimum(margin, least), most)
+
+
+def _share_beyond_zero(first: jax.Array, last: jax.Array) -> jax.Array:
+    return jnp.where(first >= 0, 1, jnp.where(last > 0, last / (last - first), 0))

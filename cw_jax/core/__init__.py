@@ -1,0 +1,1 @@
+"""The pure core: one input's problem, the engine that steps it, and the verdict."""

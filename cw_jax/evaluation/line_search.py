@@ -1,0 +1,61 @@
+"""An attack that uses no gradient. Where it beats one that does, the gradients mislead."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from cw_jax.core.engine import Method
+from cw_jax.core.problem import Probe, Problem
+from cw_jax.execution.attack import Attack
+
+HALVINGS = 10
+GUIDED_RAYS = 3
+
+
+class Ray(NamedTuple):
+    guides: jax.Array
+    number: jax.Array
+    direction: jax.Array
+    failed: jax.Array
+    reached: jax.Array
+    step: jax.Array
+
+
+class LineSearch(Attack, Method):
+    """Bisects along rays from the input: through the nearest `guides` of other classes, and then random ones."""
+
+    guides: jax.Array
+    classes: jax.Array
+    reach: float  # How far along a guided ray to start, where 1 is the guide itself.
+    random_rays: int
+    name: str = struct.field(pytree_node=False)
+
+    @property
+    def norm(self) -> str:
+        return self.name
+
+    def init(self, problem: Problem) -> Ray:
+        apart = jnp.sum((self.guides - problem.x).reshape(len(self.guides), -1) ** 2, 1)
+        apart = jnp.where((self.classes == problem.clean.goal.label) | (apart == 0), jnp.inf, apart)
+        return self._begin(problem, jnp.resize(jnp.argsort(apart), (GUIDED_RAYS,)), jnp.int32(0))
+
+    def step(self, problem: Problem, state: Ray) -> tuple[Ray, Probe, jax.Array]:
+        along = jnp.where(state.step == 0, state.reached, (state.failed + state.reached) / 2)
+        probe, _ = problem.linearize(problem.x + along * state.direction)
+        failed, reached = jnp.where(probe.met, state.failed, along), jnp.where(probe.met, along, state.reached)
+        state = state._replace(failed=failed, reached=reached, step=state.step + 1)
+        return state, probe, (state.step > HALVINGS) | (failed == reached)
+
+    def regroup(self, problem: Problem, state: Ray, best: Probe) -> tuple[Ray, jax.Array]:
+        return self._begin(problem, state.guides, state.number + 1), state.number + 1 >= GUIDED_RAYS + self.random_rays
+
+    def _begin(self, problem: Problem, guides: jax.Array, number: jax.Array) -> Ray:
+        x = problem.x
+        guided = self.reach * (self.guides[guides[jnp.minimum(number, GUIDED_RAYS - 1)]] - x)
+        signs = jax.random.rademacher(problem.noise_key(number), x.shape, x.dtype)
+        direction = jnp.where(number < GUIDED_RAYS, guided, signs * (problem.clean.high - problem.clean.low))
+        return Ray(
+            guides, number, direction.astype(x.dtype), jnp.zeros((), x.dtype), jnp.ones((), x.dtype), jnp.int32(0)
+        )

@@ -1,0 +1,86 @@
+"""An evaluation as CSV and JSON."""
+
+import json
+import math
+from typing import Any
+
+import numpy as np
+
+from cw_jax.core.result import Result, Status
+from cw_jax.evaluation.findings import Accuracy, Findings
+from cw_jax.evaluation.table import Table
+
+FORMAT_VERSION = 1
+
+
+def input_table(findings: Findings) -> Table:
+    """One row for each input and norm."""
+    return Table(
+        {
+            "row": row,
+            "name": "" if findings.names is None else str(findings.names[row]),
+            "norm": norm,
+            "label": label,
+            "class": findings.class_name(label),
+            "correct": findings.correct[row],
+            "status": Status(result.status[row]).name,
+            "distance": result.distance[row],
+            "prediction": prediction,
+            "predicted_class": findings.class_name(prediction),
+            "passes": result.passes[row],
+        }
+        for norm, result in findings.results.items()
+        for row, (label, prediction) in enumerate(zip(result.label, result.prediction, strict=True))
+    )
+
+
+def json_text(findings: Findings) -> str:
+    def summary(norm: str, result: Result) -> dict[str, Any]:
+        median = findings.median_distance(norm)
+        return {
+            "threat_model": threat_model(result),
+            "median_distance": median if math.isfinite(median) else None,
+            "statuses": {status.name: int(np.sum(result.status == status)) for status in Status},
+            "robust_accuracy": [
+                {"budget": budget, **findings.robust_accuracy(norm, budget)._asdict()}
+                for budget in findings.budgets(norm)
+            ],
+        }
+
+    content = {
+        "format_version": FORMAT_VERSION,
+        "inputs": len(findings.x),
+        "clean_accuracy": Accuracy.of(findings.correct)._asdict(),
+        "norms": {norm: summary(norm, result) for norm, result in findings.results.items()},
+        "warnings": [sign._asdict() for sign in findings.warnings],
+    }
+    return json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False)
+
+
+def threat_model(result: Result) -> dict[str, str]:
+    """In words; the saved result has the arrays themselves."""
+    record = result.record
+    assert record is not None
+    return {
+        "goal": f"any wrong class, by a logit margin of {_span(record.confidence)}",
+        "bounds": f"low {_span(record.low)}, high {_span(record.high)}",
+        "levels": "continuous" if record.levels is None else _span(record.levels),
+        "may change": "every value" if record.mask is None else f"{np.mean(record.mask):.1%} of the values",
+        **(
+            {
+                "counted": "values"
+                if record.channel_axis is None
+                else f"pixels, with channels on axis {record.channel_axis}"
+            }
+            if result.norm == "l0"
+            else {}
+        ),
+        "attack": record.attack,
+        "key": str(np.asarray(record.key).tolist()),
+        "versions": ", ".join(f"{name} {version}" for name, version in record.versions.items()),
+    }
+
+
+def _span(values: Any) -> str:
+    least, most = np.min(values), np.max(values)
+    return f"{least:g}" if least == most else f"{least:g} to {most:g}"

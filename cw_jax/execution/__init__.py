@@ -1,0 +1,1 @@
+"""The host side of an attack: compiling, placement, chunks, checks and checkpoints."""

@@ -1,1 +1,0 @@
-"""The host side of an attack: checks, progress and checkpoints."""
