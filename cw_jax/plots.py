@@ -1,29 +1,74 @@
 """Pictures of results, as matplotlib figures."""
 
+import io
 from collections.abc import Sequence
-from typing import Any
 
+import jax
 import numpy as np
 from matplotlib.figure import Figure
 
 from cw_jax import norms
 from cw_jax.core.result import Result
+from cw_jax.files.image_batches import are_images, channels_last
+
+__all__ = ["examples"]
 
 LONGEST_NAME = 16
 
 
-def examples(x: Any, result: Result, *, count: int = 10, class_names: Sequence[str] | None = None) -> Figure:
-    """The first `count` images (NHWC, NCHW or NHW), each above its change, amplified, and its adversarial example."""
+class ShowableFigure(Figure):
+    """A figure that displays like one of pyplot's, but that pyplot holds only while it is shown."""
+
+    def show(self, warn: bool = True) -> None:
+        """Show the figure as `pyplot.show` does: below the cell in a notebook, and in a window from a script."""
+        from matplotlib import pyplot
+
+        pyplot.close(self)
+        # In older matplotlib, `pyplot.figure(self)` refuses a figure that pyplot did not make.
+        pyplot.figure(FigureClass=lambda **_: self)  # type: ignore[arg-type]
+        pyplot.show()
+        if not pyplot.isinteractive():
+            pyplot.close(self)
+
+    def _repr_png_(self) -> bytes:
+        # A notebook knows how to draw a plain Figure only after pyplot has been used.
+        file = io.BytesIO()
+        self.savefig(file, format="png")
+        return file.getvalue()
+
+
+def examples(
+    x: np.ndarray | jax.Array, result: Result, *, count: int = 10, class_names: Sequence[str] | None = None
+) -> Figure:
+    """Draw images, each above its change, amplified, and its adversarial example.
+
+    Args:
+        x: The grey or RGB images that were attacked: NHWC, NCHW or NHW.
+        result: What the attack returned for them.
+        count: How many to draw, from the first.
+        class_names: For the titles, in the order of the model's outputs.
+
+    Returns:
+        A matplotlib figure. It displays as the value of a notebook cell, or with its `show` method.
+
+    Example:
+        >>> model, (x, labels) = cw.zoo.load("mnist"), cw.zoo.digits(2)
+        >>> result = cw.run(cw.attacks.minimal("l2", passes=100), model, x, labels, levels=256)
+        >>> figure = cw.plots.examples(x, result)
+        >>> figure.savefig("examples.png")
+        >>> [axes.get_title() for axes in figure.axes[:2]]
+        ['7', '2']
+    """
+    if not are_images(result.x) or len(result.x[:count]) == 0:
+        raise ValueError(f"There are no grey or RGB images to draw; the examples have shape {result.x.shape}.")
     before, after = channels_last(x[:count]), channels_last(result.x[:count])
-    if len(before) == 0:
-        raise ValueError("There are no examples to draw.")
     darkest, brightest = min(before.min(), after.min()), max(before.max(), after.max())
     before, after = ((images - darkest) / (brightest - darkest or 1) for images in (before, after))
 
     def name(index: int) -> str:
         return str(int(index) if class_names is None else class_names[index])[:LONGEST_NAME]
 
-    figure = Figure(figsize=(1.15 * len(before) + 0.5, 4.3), layout="constrained")
+    figure = ShowableFigure(figsize=(1.15 * len(before) + 0.5, 4.3), layout="constrained")
     grid = figure.subplots(3, len(before), squeeze=False, subplot_kw={"xticks": [], "yticks": []})
     for row, column in enumerate(grid.T):
         change = after[row] - before[row]
@@ -39,14 +84,3 @@ def examples(x: Any, result: Result, *, count: int = 10, class_names: Sequence[s
     for axes, title in zip(grid[:, 0], ("original", "change", "result"), strict=True):
         axes.set_ylabel(title)
     return figure
-
-
-def are_images(x: Any) -> bool:
-    return x.ndim == 3 or (x.ndim == 4 and not {1, 3}.isdisjoint((x.shape[1], x.shape[-1])))
-
-
-def channels_last(images: Any) -> np.ndarray:
-    images = np.asarray(images, np.float32)
-    if not are_images(images):
-        raise ValueError(f"This needs a batch of grey or RGB images; got shape {images.shape}.")
-    return np.moveaxis(images, 1, -1) if images.ndim == 4 and images.shape[-1] not in (1, 3) else images

@@ -2,11 +2,12 @@
 
 import os
 import uuid
-from pathlib import Path
+
+from cw_jax.files import paths
 
 
 def write(path: str | os.PathLike[str], content: bytes | str) -> None:
-    path = Path(path)
+    path = paths.expand(path)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -17,3 +18,13 @@ def write(path: str | os.PathLike[str], content: bytes | str) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def require_writable(folder: str | os.PathLike[str]) -> None:
+    """Create the folder and try a write, since permissions do not show a full disk or a read-only mount."""
+    probe = paths.expand(folder) / f".{uuid.uuid4().hex}.probe"
+    try:
+        write(probe, b"probe")
+        probe.unlink()
+    except OSError as error:
+        raise type(error)(f"Cannot write to the folder {probe.parent}: {error.strerror}.") from error

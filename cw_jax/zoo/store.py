@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from cw_jax.files import atomic
+from cw_jax.files import atomic, paths
 from cw_jax.zoo.nets import PaperNet
 
 BUNDLED = Path(__file__).parent / "bundled"
@@ -20,8 +20,20 @@ FORMAT_VERSION = 1
 
 
 def load(name: str | os.PathLike[str]) -> PaperNet:
-    """The bundled net "mnist" or "mnist-distilled" (temperature 100), or the net that `save` wrote to this path."""
-    path = BUNDLED / f"{name}.npz" if name in NAMES else Path(name)
+    """Read a trained net.
+
+    Args:
+        name: The bundled net "mnist" or "mnist-distilled" (temperature 100), or a path that `save` wrote to.
+
+    Returns:
+        The net, which maps NHWC images in [0, 1] to logits.
+
+    Example:
+        >>> x, labels = cw.zoo.digits(2)
+        >>> cw.zoo.load("mnist")(x).argmax(1).tolist()
+        [7, 2]
+    """
+    path = BUNDLED / f"{name}.npz" if name in NAMES else paths.expand(name)
     if not path.is_file():
         raise ValueError(f"{str(name)!r} is neither a file nor a bundled net. Those are: {', '.join(NAMES)}.")
     try:
@@ -38,7 +50,17 @@ def load(name: str | os.PathLike[str]) -> PaperNet:
 
 
 def save(path: str | os.PathLike[str], model: PaperNet) -> None:
-    """Write the net's weights to an .npz file, replacing any there only once the new one is whole."""
+    """Write a net's weights, for `load`.
+
+    Args:
+        path: The .npz file to write. A file already there is replaced only once the new one is whole.
+        model: The net.
+
+    Example:
+        >>> cw.zoo.save("net.npz", cw.zoo.load("mnist"))
+        >>> type(cw.zoo.load("net.npz")).__name__
+        'PaperNet'
+    """
     if not isinstance(model, PaperNet):
         raise TypeError(f"save takes a path and then a PaperNet; got {type(model).__name__}.")
     arrays = {_name(path): np.asarray(weight[...]) for path, weight in nnx.to_flat_state(nnx.state(model))}
@@ -48,7 +70,19 @@ def save(path: str | os.PathLike[str], model: PaperNet) -> None:
 
 
 def digits(count: int = 1000) -> tuple[np.ndarray, np.ndarray]:
-    """The first `count` MNIST test digits, as float32 NHWC images in [0, 1], and their labels."""
+    """The first MNIST test digits.
+
+    Args:
+        count: How many, up to the 1,000 that are bundled.
+
+    Returns:
+        float32 NHWC images in [0, 1], and their int32 labels.
+
+    Example:
+        >>> x, labels = cw.zoo.digits(2)
+        >>> x.shape, labels.tolist()
+        ((2, 28, 28, 1), [7, 2])
+    """
     with np.load(BUNDLED / "digits.npz") as file:
         images, labels = file["x"], file["labels"]
     if not 0 <= count <= len(images):
@@ -56,5 +90,5 @@ def digits(count: int = 1000) -> tuple[np.ndarray, np.ndarray]:
     return images[:count] / np.float32(255), labels[:count].astype(np.int32)
 
 
-def _name(path: tuple) -> str:
+def _name(path: tuple[object, ...]) -> str:
     return "/".join(map(str, path))

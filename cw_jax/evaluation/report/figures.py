@@ -12,7 +12,7 @@ CURVE_POINTS = 400
 
 
 def accuracy(findings: Findings) -> Figure:
-    figure = Figure(figsize=(4.4 * len(findings.results), 3.2), layout="constrained")
+    figure = plots.ShowableFigure(figsize=(4.4 * len(findings.results), 3.2), layout="constrained")
     for axes, (norm, result) in zip(
         figure.subplots(1, len(findings.results), squeeze=False)[0], findings.results.items(), strict=True
     ):
