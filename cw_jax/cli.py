@@ -1,19 +1,23 @@
 """The `cw-jax` command."""
 
 import argparse
+import codecs
 import importlib
+import io
 import os
 import sys
 import time
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 import platformdirs
 
 import cw_jax as cw
+from cw_jax.files import atomic, paths
+from cw_jax.models.classifier import Model
 from cw_jax.norms import NAMES
 
 DEMO_DIGITS, DEMO_PASSES = 100, 300
@@ -22,23 +26,41 @@ ATTACKS = {
     **{name: getattr(cw.baselines, name) for name in cw.baselines.__all__},
 }
 FAILED, WARNED, INTERRUPTED = 1, 3, 130
+ASCII_SPELLINGS = str.maketrans({"∞": "inf", "×": "x", "→": "->", "±": "+/-", "≤": "<=", "≥": ">=", "κ": "kappa"})
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    codecs.register_error("cw_jax.spell", _spell_in_ascii)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="cw_jax.spell")
     arguments = _parser().parse_args(argv)
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(platformdirs.user_cache_path("cw_jax") / "programs"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     try:
-        return _evaluate(arguments) if arguments.command else _demo()
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _print_line("warning", str(message))
+            return _evaluate(arguments) if arguments.command else _demo()
     except KeyboardInterrupt:
         return INTERRUPTED
     except Exception as error:
         if getattr(arguments, "traceback", False):
             raise
         kind = "" if isinstance(error, ValueError | OSError | ImportError) else f"{type(error).__name__}: "
-        print(f"cw-jax: error: {kind}{' '.join(str(error).split())}", file=sys.stderr)
+        _print_line("error", f"{kind}{error}")
         return FAILED
+
+
+def _spell_in_ascii(error: UnicodeError) -> tuple[bytes, int]:
+    """Stands in for characters that the output's encoding lacks."""
+    assert isinstance(error, UnicodeEncodeError)
+    text = error.object[error.start : error.end].translate(ASCII_SPELLINGS)
+    return text.encode("ascii", "backslashreplace"), error.end
+
+
+def _print_line(kind: str, message: str) -> None:
+    print(f"cw-jax: {kind}: {' '.join(message.split())}", file=sys.stderr)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -56,7 +78,7 @@ def _parser() -> argparse.ArgumentParser:
     add = evaluate.add_argument
     add("--model", required=True, metavar="MODULE:FUNCTION", help="takes no arguments and returns the model")
     add("--data", required=True, help="an .npz file, a folder with a subfolder for each class, or a TFDS name")
-    add("--out", required=True, type=Path, metavar="DIR", help="the folder to write to")
+    add("--out", required=True, type=paths.expand, metavar="DIR", help="the folder to write to")
     add("--norm", nargs="+", action="extend", choices=NAMES, help="default: l2 linf")
     add("--passes", type=int, help="model evaluations for each input and norm (default: 500)")
     add("--attack", nargs="+", action="extend", choices=ATTACKS, help="the paper's attacks or baselines to run as well")
@@ -69,7 +91,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--bounds", nargs=2, type=float, default=(0.0, 1.0), metavar=("LOW", "HIGH"), help=bounds)
     add("--levels", type=int, help="values that an input can take; 0 for any (default: 256 for uint8 data, else 0)")
     add("--seed", type=int, default=0)
-    add("--checkpoint", type=Path, metavar="DIR", help="keeps finished work, so that the same command can resume")
+    add("--checkpoint", type=paths.expand, metavar="DIR", help="keeps finished work, so that the command can resume")
     add("--overwrite", action="store_true", help="replace an earlier report in DIR")
     add("--quiet", action="store_true", help="show no progress bar")
     add("--traceback", action="store_true", help="show where an error came from")
@@ -77,6 +99,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _demo() -> int:
+    atomic.require_writable(Path.cwd())
     began = time.perf_counter()
     x, labels = cw.zoo.digits(DEMO_DIGITS)
     result = cw.run(cw.attacks.minimal("l2", passes=DEMO_PASSES), cw.zoo.load("mnist"), x, labels, levels=256)
@@ -92,7 +115,7 @@ def _evaluate(arguments: argparse.Namespace) -> int:
     from cw_jax.evaluation.evaluate import require_free
 
     require_free(arguments.out, arguments.overwrite)
-    arguments.out.mkdir(parents=True, exist_ok=True)
+    atomic.require_writable(arguments.out)
     # Building the model first lets its module register a TensorFlow Dataset of its own.
     model = _build(arguments.model)
     data = cw.load_data(
@@ -121,13 +144,15 @@ def _evaluate(arguments: argparse.Namespace) -> int:
     return WARNED if evaluation.warnings else 0
 
 
-def _build(name: str) -> Any:
+def _build(name: str) -> Model:
     module, _, function = name.rpartition(":")
     if not module or not function:
         raise ValueError(f"--model must look like my_module:build; got {name!r}.")
     if module.endswith(".py"):
-        sys.path.insert(0, str(Path(module).resolve().parent))
-        module = Path(module).stem
+        if not (path := paths.expand(module)).is_file():
+            raise paths.not_found(path)
+        sys.path.insert(0, str(path.resolve().parent))
+        module = path.stem
     else:
         sys.path.insert(0, os.getcwd())
     return getattr(importlib.import_module(module), function)()
