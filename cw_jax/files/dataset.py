@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+DEFAULT_SPLIT = "test"
 MOST_VALUES = 2**30  # As float32 with their adversarial copies, about 8 GiB for each norm.
 
 

@@ -1,54 +1,83 @@
-"""Images as uniform arrays, and folders of them with one subfolder for each class."""
+"""Images of any format and mode, as uniform 8-bit arrays."""
 
-import itertools
 import re
-import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
+from PIL.TiffImagePlugin import SAMPLEFORMAT
 
-from cw_jax.files.dataset import Dataset, require_room
+from cw_jax.files.dataset import require_room
 
-SUFFIXES = {
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".bmp",
-    ".gif",
-    ".webp",
-    ".avif",
-    ".tif",
-    ".tiff",
-    ".ppm",
-    ".pgm",
-    ".heic",
-}
-GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B")
+# Pillow recognises these, but needs another program to decode them.
+UNREADABLE_FORMATS = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF")
+FORMATS_WITHOUT_GREY = ("GIF", "QOI", "WEBP")
+GREY_TOLERANCE = 1  # Lossy WebP leaves the channels of a grey picture this many levels apart.
+NEARLY_WHITE = 240
+SIGNED_INTEGERS = (2,)  # TIFF's sample format.
+ADVICE = "Convert the images to 8 bits, or give the values that the model expects in an .npz file."
 
 
-def load_folder(folder: Path, count: int | None, size: int | None, class_names: Sequence[str] | None) -> Dataset:
-    classes = {sub.name: _images_in(sub) for sub in sorted(folder.iterdir()) if sub.is_dir() and _visible(sub.name)}
-    classes = {name: paths for name, paths in classes.items() if paths}
-    if not classes:
-        raise ValueError(f"{folder} has no subfolders of images. Put each class's images in a folder of its own.")
-    indices = _class_indices(list(classes), class_names)
-    # Taking the classes in turn keeps a short sample balanced.
-    turns = itertools.zip_longest(*([(path, indices[name]) for path in paths] for name, paths in classes.items()))
-    paths, labels = zip(*[entry for turn in turns for entry in turn if entry][:count], strict=True)
-    names = [path.relative_to(folder).as_posix() for path in paths]
-    return Dataset(stack(map(_read, paths), names, size), np.array(labels, np.int32), None, names)
+class Picture(NamedTuple):
+    """An image in mode L or RGB."""
+
+    image: Image.Image
+    deep_mode: str | None  # The mode it was stored in, if that had more than 8 bits.
+    peak: float  # Its largest stored value, if so.
 
 
-def stack(images: Iterable[Image.Image], names: Sequence[str], size: int | None) -> np.ndarray:
+def is_image(path: Path) -> bool:
+    """By the suffix if that is an image's, so that a damaged image is an error later, and else by the content."""
+    if not path.is_file():
+        return False
+    if Image.registered_extensions().get(path.suffix.lower()) in _formats():
+        return True
+    try:
+        with Image.open(path, formats=_formats()):
+            return True
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return False
+
+
+def read(path: Path) -> Picture:
+    try:
+        with Image.open(path, formats=_formats()) as image:
+            return to_picture(image)
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise ValueError(f"Cannot read the image {path}: {error}") from error
+
+
+def to_picture(image: Image.Image) -> Picture:
+    """Upright, opaque and in 8 bits."""
+    # Loading hides both of these: Pillow narrows 16-bit colour to 8 bits, and reads signed bytes as unsigned.
+    narrowed = re.search(r"\w+;16[BLN]", str(getattr(image, "tile", "")))
+    if image.mode == "L" and getattr(image, "tag_v2", {}).get(SAMPLEFORMAT) == SIGNED_INTEGERS:
+        raise ValueError(f"its mode is L with signed values, which does not say what is black and white. {ADVICE}")
+    maybe_grey = image.mode in ("P", "PA") or image.format in FORMATS_WITHOUT_GREY
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):
+        values, white = np.asarray(image, np.float64), _white(image.mode)
+        if not 0 <= values.min() <= values.max() <= white:
+            raise ValueError(
+                f"its mode is {image.mode}, with values from {values.min():g} to {values.max():g}, "
+                f"outside 0 (black) to {white} (white). {ADVICE}"
+            )
+        return Picture(Image.fromarray(np.round(values * 255 / white).astype(np.uint8)), image.mode, values.max())
+    opaque = _on_ground(image).convert("L" if image.mode in ("1", "L", "LA") else "RGB")
+    if maybe_grey and np.ptp(np.atleast_3d(np.asarray(opaque)), axis=-1).max() <= GREY_TOLERANCE:
+        opaque = opaque.convert("L")
+    if narrowed:
+        return Picture(opaque, narrowed[0], 257.0 * np.asarray(image.convert("RGB")).max())
+    return Picture(opaque, None, 0)
+
+
+def stack(pictures: Iterable[Picture], names: Sequence[str], size: int | None) -> np.ndarray:
     """uint8 NHWC, in one channel if every image is grey. With `size`, each is scaled and cropped to that square."""
     arrays: list[np.ndarray] = []
-    for image, name in zip(images, names, strict=True):
-        if image.mode.startswith("I"):
-            image = Image.fromarray(np.round(np.asarray(image) / 257).astype(np.uint8))
-        image = image.convert("L") if image.mode in GREY_MODES else image.convert("RGBA").convert("RGB")
+    peaks: dict[str, tuple[float, str]] = {}
+    for (image, deep_mode, peak), name in zip(pictures, names, strict=True):
         width, height = (size, size) if size else image.size
         require_room((len(names), height, width, len(image.getbands())))
         if arrays and arrays[0].shape[:2] != (height, width):
@@ -57,42 +86,39 @@ def stack(images: Iterable[Image.Image], names: Sequence[str], size: int | None)
                 "Give size, to scale and crop them all."
             )
         arrays.append(np.atleast_3d(np.asarray(ImageOps.fit(image, (size, size)) if size else image)))
+        if deep_mode:
+            peaks[deep_mode] = max(peaks.get(deep_mode, (0, "")), (peak, name))
+    for mode, (peak, name) in peaks.items():
+        _require_full_range(mode, peak, name)
     return np.stack(np.broadcast_arrays(*arrays))
 
 
-def _read(path: Path) -> Image.Image:
-    try:
-        with Image.open(path) as image:
-            return ImageOps.exif_transpose(image)
-    except (OSError, Image.DecompressionBombError) as error:
-        raise ValueError(f"Cannot read the image {path}: {error}") from error
-
-
-def _visible(name: str) -> bool:
-    return not name.startswith(".") and name not in ("__MACOSX", "@eaDir")
-
-
-def _images_in(folder: Path) -> list[Path]:
-    files = (path for path in folder.rglob("*") if path.suffix.lower() in SUFFIXES and path.is_file())
-    return sorted(path for path in files if all(map(_visible, path.relative_to(folder).parts)))
-
-
-def _class_indices(folders: list[str], class_names: Sequence[str] | None) -> dict[str, int]:
-    def key(name: str) -> str:
-        # macOS stores accents decomposed, and people vary case and spacing.
-        return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
-
-    known, numbered = [key(name) for name in class_names or ()], all(re.fullmatch("[0-9]+", name) for name in folders)
-    if numbered and not all(key(name) in known for name in folders):
-        return {name: int(name) for name in folders}
-    if class_names is None:
+def _require_full_range(mode: str, peak: float, name: str) -> None:
+    """One dark image proves nothing. If all are dark, they may be 12- or 14-bit data, whose white is unknown."""
+    least_share = 1 / 2 if mode == "I" else 1 / 4  # Mode I also holds signed 16-bit data, which ends halfway.
+    if 0 < peak < least_share * _white(mode):
         raise ValueError(
-            f"The folder names ({', '.join(folders[:3])}, ...) do not say which of the model's outputs each class is. "
-            "Name the folders 0, 1, 2, ..., or give classes: the names in the order of the model's outputs."
+            f"The images of mode {mode} would be dark: white is {_white(mode)}, but their largest value is {peak:g}, "
+            f"in {name}. They may use a smaller range, such as 12 bits. {ADVICE}"
         )
-    for name in folders:
-        if known.count(key(name)) != 1:
-            raise ValueError(
-                f"The folder {name!r} must appear once among the classes; it does {known.count(key(name))} times."
-            )
-    return {name: known.index(key(name)) for name in folders}
+
+
+def _on_ground(image: Image.Image) -> Image.Image:
+    """On white, as a page shows it, or on black if the drawing is white and would vanish."""
+    image = image.convert("RGBA")
+    alpha = np.asarray(image.getchannel("A"))
+    if alpha.min() == 255:
+        return image
+    on_white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    if alpha.any() and np.asarray(on_white).min() >= NEARLY_WHITE:
+        return Image.alpha_composite(Image.new("RGBA", image.size, "black"), image)
+    return on_white
+
+
+def _white(mode: str) -> int:
+    return 1 if mode == "F" else 65535
+
+
+def _formats() -> list[str]:
+    Image.init()
+    return [name for name in Image.ID if name not in UNREADABLE_FORMATS]
