@@ -3,14 +3,18 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from cw_jax import attacks, baselines, constraints, models, objectives, search
+from cw_jax import attacks, baselines, constraints, models, norms, objectives, search
+from cw_jax.core.method import Method
+from cw_jax.core.problem import Probe, Problem
 from cw_jax.core.record import VERSION as __version__
 from cw_jax.core.result import Result, Status
 from cw_jax.evaluation.cases import Cases, target_cases
 from cw_jax.execution.attack import Attack
 from cw_jax.execution.run import run
+from cw_jax.execution.stepper import Stepper
 from cw_jax.files.results import load, save
 from cw_jax.goals import Goal
+from cw_jax.norms import Norm
 
 if TYPE_CHECKING:
     from cw_jax import plots, zoo
@@ -36,10 +40,15 @@ _ON_FIRST_USE = {
 }
 
 __all__ = [
-    "Ablation", "Attack", "Cases", "Evaluation", "Goal", "Result", "Status", "Table", "__version__", "ablate",
-    "attacks", "baselines", "constraints", "evaluate", "load", "load_data", "models", "objectives", "plots", "run",
-    "save", "save_images", "search", "target_cases", "transfer", "zoo",
+    "Ablation", "Attack", "Cases", "Evaluation", "Goal", "Method", "Norm", "Probe", "Problem", "Result", "Status",
+    "Stepper", "Table", "__version__", "ablate", "attacks", "baselines", "constraints", "evaluate", "load",
+    "load_data", "models", "norms", "objectives", "plots", "run", "save", "save_images", "search", "target_cases",
+    "transfer", "zoo",
 ]  # fmt: skip
+
+
+def __dir__() -> list[str]:
+    return __all__
 
 
 def __getattr__(name: str) -> Any:

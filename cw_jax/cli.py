@@ -17,7 +17,7 @@ import platformdirs
 
 import cw_jax as cw
 from cw_jax.files import atomic, paths
-from cw_jax.models.classifier import Model
+from cw_jax.models.batch import Model
 from cw_jax.norms import NAMES
 
 DEMO_DIGITS, DEMO_PASSES = 100, 300

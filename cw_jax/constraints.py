@@ -9,6 +9,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+__all__ = ["Constraint", "clipped", "projected", "tanh", "tanh_within"]
+
 Map = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 
@@ -17,9 +19,22 @@ def _unchanged(variable: jax.Array, low: jax.Array, high: jax.Array) -> jax.Arra
 
 
 class Constraint(NamedTuple):
-    """Three functions of `(value, low, high)` for one input. `project` follows each step of the optimizer.
+    """Three functions of `(value, low, high)` for one input.
 
     The distance is taken on `to_input(variable)`, and the model sees that clipped to the box.
+
+    Attributes:
+        to_variable: From an input to the variable that the optimizer moves.
+        to_input: From the variable back to an input.
+        project: Applied to the variable after each step of the optimizer. By default it changes nothing.
+
+    Example:
+        >>> sine = cw.constraints.Constraint(
+        ...     to_variable=lambda x, low, high: jnp.arcsin(2 * (x - low) / (high - low) - 1),
+        ...     to_input=lambda w, low, high: low + (high - low) * (jnp.sin(w) + 1) / 2,
+        ... )
+        >>> float(sine.to_input(0.0, 0.0, 255.0))
+        127.5
     """
 
     to_variable: Map
@@ -54,6 +69,17 @@ def tanh_within(limit: float) -> Constraint:
     """The change of variables x = tanh(w) / limit on a box of [−1, 1]. Unbounded features are projected instead.
 
     With `limit` close to 1, a value on a bound starts where tanh is flat and needs hundreds of steps to move.
+
+    Args:
+        limit: The value of tanh at the upper bound, between 0 and 1. The authors' code uses 0.999999.
+
+    Returns:
+        The constraint.
+
+    Example:
+        >>> constraint = cw.constraints.tanh_within(0.5)
+        >>> round(float(jnp.tanh(constraint.to_variable(255.0, 0.0, 255.0))), 3)
+        0.5
     """
     if not 0 < limit < 1:
         raise ValueError(f"limit must lie between 0 and 1; got {limit}.")

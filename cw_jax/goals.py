@@ -1,35 +1,142 @@
-"""What counts as fooling the model, for one input."""
+"""What counts as fooling the model, for one input. Nothing else in the library reads a label.
+
+The engine needs only the methods up to `shifted`, which hold for any output and any kind of label. `minimal` also asks
+for `rivals`, the separate ways of meeting a goal. The rest serves objectives and baselines, which assume classes.
+"""
+
+import functools
+import math
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
 
 class Goal(struct.PyTreeNode):
-    """Reach the class `label` if `targeted`, else leave it, by a logit margin of `confidence` (the paper's κ)."""
+    """Reach the class `label` if `targeted`, else leave it, by a logit margin of `confidence` (the paper's κ).
 
-    label: jax.Array
-    confidence: jax.Array
+    Objectives and your own attacks receive one.
+
+    Example:
+        >>> goal = cw.Goal(label=jnp.int32(0), confidence=1.0, targeted=False)
+        >>> logits = jnp.array([5.0, 3.0, 0.0])
+        >>> float(goal.margin(logits)), float(goal.shortfall(logits))
+        (-2.0, 3.0)
+    """
+
+    label: chex.Array
+    confidence: chex.Array
     targeted: bool = struct.field(pytree_node=False)
 
-    def contest(self, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The class that has to win and the class it has to beat: `label` and its strongest rival."""
-        chex.assert_rank([logits, self.label], [1, 0])
-        rival = jnp.argmax(jnp.where(jnp.arange(len(logits)) == self.label, -jnp.inf, logits))
-        # Where every other logit is -inf, argmax can land on the label itself.
-        rival = jnp.where(rival == self.label, (self.label + 1) % len(logits), rival).astype(self.label.dtype)
-        return (self.label, rival) if self.targeted else (rival, self.label)
-
     def margin(self, logits: jax.Array) -> jax.Array:
-        """The winner's lead in logits: positive once the model is fooled."""
+        """The attacker's lead.
+
+        Args:
+            logits: The model's output for one input.
+
+        Returns:
+            A scalar, which is positive once the model is fooled.
+        """
         winner, loser = self.contest(logits)
         return logits[winner] - logits[loser]
 
     def shortfall(self, logits: jax.Array) -> jax.Array:
-        """The margin still missing: the paper's max(Z_i, i ≠ t) − Z_t + κ."""
+        """The margin still missing: the paper's max(Z_i, i ≠ t) − Z_t + κ.
+
+        Args:
+            logits: The model's output for one input.
+
+        Returns:
+            A scalar, which is negative once the goal is met.
+        """
         return self.confidence - self.margin(logits)
+
+    def read_labels(self, labels: chex.Array, count: int, output_shape: tuple[int, ...]) -> chex.Array:
+        """The user's labels as one integer for each of `count` inputs, with -1 for a row that names no class."""
+        xp, (classes,), name = labels.__array_namespace__(), output_shape, "targets" if self.targeted else "labels"
+        if labels.dtype.kind in "OSU":
+            raise TypeError(f"{name} must be class indices or one-hot rows; got {labels.dtype} values.")
+        if labels.shape == (count, classes):
+            one_hot = ((labels == 1).sum(1) == 1) & ((labels == 0).sum(1) == classes - 1)
+            return xp.where(one_hot, labels.argmax(1), -1).astype(np.int32)
+        if labels.shape not in ((), (count,), (count, 1)):
+            raise ValueError(
+                f"{name} has shape {labels.shape}; for {count} inputs and {classes} classes it must be "
+                f"({count},), one-hot ({count}, {classes}), or a single class."
+            )
+        labels = xp.broadcast_to(labels.reshape(-1), (count,)).astype(np.float32)
+        return xp.where((labels == labels.round()) & (abs(labels) < 2**24), labels, -1).astype(np.int32)
+
+    def is_valid(self, labels: chex.Array, output_shape: tuple[int, ...]) -> chex.Array:
+        """For one label or a batch of them, in NumPy or JAX."""
+        return (labels >= 0) & (labels < output_shape[0])
+
+    def label_error(self, row: int, output_shape: tuple[int, ...]) -> str:
+        return (
+            f"The {'target' if self.targeted else 'label'} of row {row} is not one of the model's "
+            f"{output_shape[0]} classes. Give whole numbers from 0 to {output_shape[0] - 1}, or one-hot rows."
+        )
+
+    def for_input(self, label: chex.Array | None, confidence: jax.Array, logits: jax.Array) -> "Goal":
+        """This kind of goal for one input. With no label, the model's own prediction is the one to leave."""
+        return self.replace(label=self.prediction(logits) if label is None else label, confidence=confidence)
+
+    def prediction(self, logits: jax.Array) -> jax.Array:
+        return jnp.argmax(logits).astype(jnp.int32)
+
+    def is_correct(self, logits: jax.Array) -> jax.Array:
+        """Whether the model agrees with the label."""
+        return (self.prediction(logits) == self.label) & ~jnp.isnan(logits).any()
+
+    @functools.partial(jax.jit, inline=True)  # So that it is traced once.
+    def magnitude(self, logits: jax.Array) -> jax.Array:
+        """The size of the outputs that make up the margin, which sets how coarsely it is rounded."""
+        weights = jax.grad(self.margin)(logits)
+        return jnp.sum(jnp.abs(weights * logits), where=(weights != 0) & jnp.isfinite(logits))
+
+    def shifted(self, logits: jax.Array, amount: jax.Array) -> jax.Array:
+        """Logits whose margin is larger by `amount`."""
+        return logits.at[self.label].add(amount if self.targeted else -amount)
+
+    def rival_count(self, output_shape: tuple[int, ...]) -> int:
+        return 1 if self.targeted else math.prod(output_shape) - 1
+
+    def rivals(self, logits: jax.Array, count: int) -> jax.Array:
+        """The likeliest classes other than the label."""
+        return jax.lax.top_k(logits.at[self.label].set(-jnp.inf), count)[1]
+
+    def shortfall_toward(self, logits: jax.Array, rival: jax.Array) -> jax.Array:
+        """The shortfall if the goal has to be met through this one of `rivals`."""
+        return self.shortfall(logits) if self.targeted else self.confidence + logits[self.label] - logits[rival]
+
+    def smooth_shortfall(self, logits: jax.Array, temperature: jax.Array) -> jax.Array:
+        """For its gradient: a target must beat every class, and steps against only the leader would zigzag."""
+        others = jax.lax.stop_gradient(logits).at[self.label].set(-jnp.inf)
+        weights = jax.nn.softmax((others - others.max()) / jnp.maximum(temperature, jnp.finfo(others.dtype).tiny))
+        return jnp.sum(weights * logits) - logits[self.label]
+
+    def contest(self, logits: jax.Array, rival: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
+        """The class that has to win and the class it has to beat: `label`, and by default its strongest rival."""
+        chex.assert_rank([logits, self.label], [1, 0])
+        if rival is None:
+            rival = jnp.argmax(jnp.where(jnp.arange(len(logits)) == self.label, -jnp.inf, logits))
+            # Where every other logit is -inf, argmax can land on the label itself.
+            rival = jnp.where(rival == self.label, (self.label + 1) % len(logits), rival).astype(self.label.dtype)
+        return (self.label, rival) if self.targeted else (rival, self.label)
 
     def handicapped(self, logits: jax.Array) -> jax.Array:
         """The logits with κ counted against the attacker, so that a plain win on them meets the goal."""
         return logits.at[self.label].add(-self.confidence if self.targeted else self.confidence)
+
+    def probability(self, logits: jax.Array) -> jax.Array:
+        """Of meeting the goal, under the softmax."""
+        own = jax.nn.softmax(self.handicapped(logits))[self.label]
+        return own if self.targeted else 1 - own
+
+    def log_odds(self, logits: jax.Array) -> jax.Array:
+        """Of meeting the goal. Its gradient is parallel to the cross-entropy's, and never underflows."""
+        logits = self.handicapped(logits)
+        own = logits[self.label] - jax.nn.logsumexp(logits, where=jnp.arange(len(logits)) != self.label)
+        return own if self.targeted else -own

@@ -75,7 +75,7 @@ def examples(
         pictures = before[row], 0.5 + change / (2 * np.abs(change).max() or 1), after[row]
         titles = (
             "target " * result.targeted + name(result.label[row]),
-            f"{norms.NAMES[result.norm]} {result.distance[row]:.3g}",
+            f"{norms.typeset(result.norm)} {result.distance[row]:.3g}",
             f"→ {name(result.prediction[row])}" if result.success[row] else "not found",
         )
         for axes, picture, colours, title in zip(column, pictures, ("gray", "RdBu_r", "gray"), titles, strict=True):

@@ -1,29 +1,65 @@
 """Searches for c, the weight of the objective against the distance. Each is written for one input."""
 
-from typing import Any, Protocol
+from typing import Protocol
 
+import chex
 import jax
 import jax.numpy as jnp
 from flax import struct
+from numpy.typing import ArrayLike
 
 from cw_jax.core.arguments import require_count, require_range
 
+__all__ = ["Search", "bisection", "fixed", "parallel"]
+
 
 class Search(Protocol):
-    """Proposes a vector of c, one value per lane, for each of `rounds` descents."""
+    """Proposes a vector of c, one value per lane, for each of `rounds` descents.
+
+    Any object with `rounds`, `init` and `update` is a search. It need not be a subclass.
+    """
 
     @property
-    def rounds(self) -> int: ...
+    def rounds(self) -> int:
+        """The number of descents."""
 
-    def init(self, guess: jax.Array) -> tuple[jax.Array, Any]:
-        """The first values of c and any state, given the attack's estimate of a good c."""
+    def init(self, guess: jax.Array) -> tuple[jax.Array, chex.ArrayTree]:
+        """Start on one input.
 
-    def update(self, state: Any, c: jax.Array, succeeded: jax.Array) -> tuple[jax.Array, Any]:
-        """The next values of c and state, given which of the last values fooled the model."""
+        Args:
+            guess: The attack's estimate of a good c.
+
+        Returns:
+            The first values of c, and a state: any pytree of arrays, or None.
+
+        Example:
+            >>> c, state = cw.search.bisection().init(jnp.float32(3))
+            >>> c.tolist()
+            [3.0]
+        """
+
+    def update(self, state: chex.ArrayTree, c: jax.Array, succeeded: jax.Array) -> tuple[jax.Array, chex.ArrayTree]:
+        """Choose the values for the next round.
+
+        Args:
+            state: From `init`, or from the last update.
+            c: The values that were just tried.
+            succeeded: Which of them fooled the model.
+
+        Returns:
+            The next values of c, as many as before, and the next state.
+
+        Example:
+            >>> search = cw.search.bisection(factor=10.0)
+            >>> c, state = search.init(jnp.float32(3))
+            >>> c, state = search.update(state, c, jnp.array([False]))
+            >>> round(float(c[0]))
+            30
+        """
 
 
 class Fixed(struct.PyTreeNode):
-    c: Any
+    c: ArrayLike
     rounds: int
 
     def init(self, guess: jax.Array) -> tuple[jax.Array, None]:
@@ -42,12 +78,12 @@ class Bracket(struct.PyTreeNode):
     width: int = struct.field(pytree_node=False)
     geometric: bool = struct.field(pytree_node=False)
 
-    def init(self, guess: jax.Array) -> tuple[jax.Array, Any]:
+    def init(self, guess: jax.Array) -> tuple[jax.Array, chex.ArrayTree]:
         centre = guess if self.first is None else self.first
         c = centre * self.factor ** (jnp.arange(self.width, dtype=guess.dtype) - (self.width - 1) / 2)
         return c, (jnp.zeros_like(guess), jnp.full_like(guess, jnp.inf))
 
-    def update(self, state: Any, c: jax.Array, succeeded: jax.Array) -> tuple[jax.Array, Any]:
+    def update(self, state: chex.ArrayTree, c: jax.Array, succeeded: jax.Array) -> tuple[jax.Array, chex.ArrayTree]:
         high = jnp.min(c, where=succeeded, initial=state[1])
         low = jnp.max(c, where=~succeeded & (c < high), initial=state[0])
         lane = jnp.arange(1, self.width + 1, dtype=c.dtype)
@@ -60,8 +96,21 @@ class Bracket(struct.PyTreeNode):
         return jnp.where(jnp.isfinite(high), inside, beyond), (low, high)
 
 
-def fixed(c: Any, rounds: int = 1) -> Search:
-    """Use this c, or each of these values in a lane of its own."""
+def fixed(c: ArrayLike, rounds: int = 1) -> Search:
+    """Use the same c in every round.
+
+    Args:
+        c: A positive number, or several, each for a lane of its own.
+        rounds: The number of descents.
+
+    Returns:
+        The search.
+
+    Example:
+        >>> c, state = cw.search.fixed([0.5, 2.0]).init(jnp.float32(3))
+        >>> c.tolist()
+        [0.5, 2.0]
+    """
     require_range("c", c, 0)
     return Fixed(c, require_count("rounds", rounds))
 
@@ -69,13 +118,47 @@ def fixed(c: Any, rounds: int = 1) -> Search:
 def bisection(rounds: int = 6, *, first: float | None = None, factor: float = 4.0, geometric: bool = True) -> Search:
     """One c per round: move by `factor` until success and failure are both seen, then bisect.
 
-    `first` defaults to the attack's estimate for each input. The midpoint is `geometric`, or else arithmetic.
+    Args:
+        rounds: The number of descents.
+        first: The first c. By default, the attack's estimate for each input.
+        factor: Above 1. It multiplies c after a failure, and divides it after a success.
+        geometric: Whether the midpoint is geometric. If not, it is arithmetic, and a success with no failure
+            before it halves c.
+
+    Returns:
+        The search.
+
+    Example:
+        >>> search = cw.search.bisection(factor=4.0)
+        >>> c, state = search.init(jnp.float32(1))
+        >>> for _ in range(4):
+        ...     print(round(float(c[0])))
+        ...     c, state = search.update(state, c, succeeded=c > 5)
+        1
+        4
+        16
+        8
     """
     return _bracket(rounds, first, factor, 1, geometric)
 
 
 def parallel(width: int = 8, rounds: int = 2, *, first: float | None = None, factor: float = 2.0) -> Search:
-    """`width` values of c per round, at first `factor` apart around `first`, then spread over the bracket."""
+    """Several values of c per round: at first `factor` apart around `first`, then spread over the bracket.
+
+    Args:
+        width: The number of values in one round, each in a lane of its own.
+        rounds: The number of descents in each lane.
+        first: The centre of the first values. By default, the attack's estimate for each input.
+        factor: Above 1. The ratio between neighbouring values, until success and failure are both seen.
+
+    Returns:
+        The search.
+
+    Example:
+        >>> c, state = cw.search.parallel(width=3).init(jnp.float32(1))
+        >>> [round(value, 3) for value in c.tolist()]
+        [0.5, 1.0, 2.0]
+    """
     return _bracket(rounds, first, factor, require_count("width", width), True)
 
 

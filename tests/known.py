@@ -5,6 +5,8 @@ import contextlib
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
+from scipy.optimize import Bounds, LinearConstraint, milp
 
 import cw_jax as cw
 
@@ -17,6 +19,12 @@ MINIMAL = {f"minimal-{norm}": cw.attacks.minimal(norm) for norm in MINIMA}
 BASELINES = {name: getattr(cw.baselines, name)() for name in cw.baselines.__all__}
 STRONG = PAPER | MINIMAL
 ALL = STRONG | BASELINES
+
+
+def quick(values, *chosen):
+    """Parameters of which only the `chosen` are in the quick suite. The tests choose so that each is somewhere."""
+    assert all(value in values for value in chosen)
+    return [value if value in chosen else pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
 def _affine(weights, bias, x):
@@ -75,6 +83,35 @@ def _reach(norm, w, gap, x):
         middle = (low + high) / 2
         low, high = (middle, high) if slope @ np.minimum(middle * shape, room) < gap else (low, middle)
     return np.linalg.norm(np.minimum(high * shape, room), ORDERS[norm])
+
+
+def relu_net(weights, x):
+    first, bias, second = weights
+    return (jax.nn.relu((x[:, :, None] * first).sum(1) + bias)[:, :, None] * second).sum(1)
+
+
+def exact_on_relu_net(norm, weights, x, label, target):
+    """A mixed-integer program over δ, a bound t on each |δ|, the hidden units h, and which of them are on."""
+    first, bias, second = weights
+    n, m, big = len(x), len(bias), np.abs(first).sum(0) + np.abs(bias)
+    eye, unit, zero, before = np.eye(n), np.eye(m), np.zeros, x @ first + bias
+    size = np.ones((n, 1)) if norm == "linf" else eye
+    k = size.shape[1]
+    rows = [
+        (np.block([[eye, size, zero((n, 2 * m))], [-eye, size, zero((n, 2 * m))]]), 0, np.inf),
+        (np.block([-first.T, zero((m, k)), unit, zero((m, m))]), before, np.inf),
+        (np.block([-first.T, zero((m, k)), unit, big * unit]), -np.inf, before + big),
+        (np.block([zero((m, n + k)), unit, -big * unit]), -np.inf, 0),
+        (np.r_[zero(n + k), second[:, target] - second[:, label], zero(m)], 1e-5, np.inf),
+    ]
+    solution = milp(
+        np.r_[zero(n), np.ones(k), zero(2 * m)],
+        constraints=[LinearConstraint(*row) for row in rows],
+        integrality=np.r_[zero(n), np.full(k, norm == "l0"), zero(m), np.ones(m)],
+        bounds=Bounds(np.r_[-x, zero(k + 2 * m)], np.r_[1 - x, np.ones(k), big, np.ones(m)]),
+        options={"mip_rel_gap": 0},
+    )
+    return solution.fun if solution.success else np.inf
 
 
 def assert_close_above(distance, minimum, slack=0.01):

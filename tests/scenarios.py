@@ -15,7 +15,8 @@ import numpy as np
 import pytest
 
 import cw_jax as cw
-from cw_jax.execution import ledger, work
+from cw_jax.execution import driver
+from cw_jax.execution.buffer import ResultBuffer
 from tests import known
 from tests.known import assert_close_above, assert_real, run
 
@@ -47,6 +48,15 @@ def eight_devices():
         placed = jax.device_put(model, jax.P())
         assert_real(run(MINIMAL, placed, x, mesh=mesh), model, x)
         assert_real(jax.device_get(MINIMAL(model, x)), model, x)
+        assert_real(jax.device_get(MINIMAL(model, x, mesh=mesh)), model, x)
+        sharded = jax.device_put(x[:36], jax.P("a"))
+        for call in (functools.partial(MINIMAL, model), jax.jit(functools.partial(MINIMAL, model))):
+            result = call(sharded)
+            assert (result.x - sharded).shape == sharded.shape
+            assert_real(jax.device_get(result), model, x[:36])
+        assert_real(jax.device_get(jax.jit(lambda x: MINIMAL(model, x, mesh=mesh))(sharded)), model, x[:36])
+    for call in (MINIMAL, jax.jit(MINIMAL)):
+        assert_real(jax.device_get(call(placed, sharded)), model, x[:36])
     assert MINIMAL(model, jax.device_put(x, jax.devices()[1])).x.devices() == {jax.devices()[1]}
 
 
@@ -59,7 +69,7 @@ def one_input_on_eight_devices():
     spread = run(attack, known.observed(linear, batches.append), x, mesh=jax.make_mesh((8,), ("d",)))
     assert_real(spread, linear, x)
     np.testing.assert_allclose(spread.distance, alone.distance, rtol=1e-3)
-    assert max(batches) == 2, "15 lanes make 2 for each device"
+    assert set(batches) == {1, 2, 4}, "the clean pass, 15 lanes as 2 for each device, and the verdict"
     assert batches.count(2) >= 8 * (spread.passes[0] // 15)
 
 
@@ -82,14 +92,14 @@ def host(port, index, folder):
 
 
 def interrupt_one_host(this_one, model, x, mesh):
-    def enter_and_interrupt(*args, enter=ledger.Ledger.enter):
+    def enter_and_interrupt(*args, enter=ResultBuffer.add):
         enter(*args)
         if this_one:
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
             time.sleep(0.5)
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    with mock.patch.object(ledger.Ledger, "enter", enter_and_interrupt), pytest.raises(KeyboardInterrupt) as caught:
+    with mock.patch.object(ResultBuffer, "add", enter_and_interrupt), pytest.raises(KeyboardInterrupt) as caught:
         run(MINIMAL, model, x, mesh=mesh, chunk_size=4)
     assert len(caught.value.rows) == 12, "the first of two chunks"
     assert_real(caught.value.result, model, x[caught.value.rows])
@@ -97,7 +107,7 @@ def interrupt_one_host(this_one, model, x, mesh):
 
 def long_run(folder, out):
     """Saves often, and takes a few seconds."""
-    work.SAVE_SECONDS = 0
+    driver.SAVE_SECONDS = 0
     # A process started in the background inherits SIGINT as ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     model, x = known.random_linear(0, count=96)

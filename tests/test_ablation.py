@@ -80,7 +80,8 @@ def test_ctrl_c_keeps_the_finished_settings():
         ({"steps": []}, "no values"),
         ({"steps": [10, 0]}, "steps must be"),
         ({"objectives": [cw.objectives.f6]}, "objectives"),
-        ({"attack": cw.attacks.l2()}, "builds an attack"),
+        ({"attack": cw.attacks.l2(), "steps": 10}, "built already"),
+        ({"attack": "l2"}, "builds one"),
         ({"steps": range(1, 200), "confidence": range(200)}, "limit"),
     ],
 )

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import cw_jax as cw
-from cw_jax.baselines import jsma as saliency
+from cw_jax.baselines.jsma import _best_pair
 from tests import known
-from tests.known import BASELINES, X, assert_close_above, run, three_classes, two_classes
+from tests.known import BASELINES, X, assert_close_above, quick, run, three_classes, two_classes
 
 
 @pytest.mark.parametrize(("name", "slack"), [("fgs", 0.011), ("igs", 0.011), ("lbfgs", 0.03)])
@@ -48,7 +48,7 @@ def test_jsma_refuses_a_large_image_before_allocating():
         run(BASELINES["jsma"], lambda x: x[:, 0, 0], np.zeros((1, 224, 224, 3), np.float32))
 
 
-@pytest.mark.parametrize("name", BASELINES)
+@pytest.mark.parametrize("name", quick(BASELINES, "fgs"))
 def test_saturated_probabilities_stop_each_baseline(name):
     attack = getattr(cw.baselines, name)(probabilities=True)
     assert attack(two_classes(), X).success[0]
@@ -59,7 +59,7 @@ def test_saturated_probabilities_stop_each_baseline(name):
 @pytest.mark.parametrize("opposition", [-1.0, 0.0, 0.9, 1.0])
 def test_jsma_finds_the_pair_that_trying_them_all_does(opposition):
     """The more α and β rise together, the more values contend. Rounding makes ties."""
-    random, best_pair = np.random.default_rng(0), jax.jit(saliency._best_pair)
+    random, best_pair = np.random.default_rng(0), jax.jit(_best_pair)
     for _ in range(20):
         alpha = random.normal(size=300).round(1)
         beta = (opposition * alpha + np.sqrt(1 - opposition**2) * random.normal(size=300) - 0.3).round(1)

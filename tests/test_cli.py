@@ -49,6 +49,7 @@ def test_the_command_evaluates_a_model(tmp_path, monkeypatch, capsys):
         assert message in error and error.count("\n") == 1
 
 
+@pytest.mark.slow
 def test_the_bare_command_attacks_the_bundled_digits(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(cli, "DEMO_DIGITS", 8)

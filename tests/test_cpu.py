@@ -1,12 +1,19 @@
 """The CPU's replacements against XLA's own operations."""
 
+import importlib
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
 
+import cw_jax as cw
 from cw_jax._jaxpr import cpu
+from tests.known import quick
+
+pytestmark = pytest.mark.core
 
 
 def assert_same_when_tuned(function, *shapes, hot=True):
@@ -25,7 +32,7 @@ def assert_same_when_tuned(function, *shapes, hot=True):
             np.testing.assert_allclose(got, expected, atol=2e-5 * np.abs(expected).max())
 
 
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize("seed", quick(range(36), *range(18)))
 def test_random_convolutions(seed):
     random = np.random.default_rng(seed)
     rank, groups = (1, 2, 2, 2, 2, 3)[seed % 6], random.choice([1, 1, 1, 1, 2, 6])
@@ -96,3 +103,37 @@ def test_convolutions_are_reached_inside_jit_custom_rules_scan_and_remat():
     gradient = jax.jit(lambda x, w: cpu.tuned(lambda: jax.grad(lambda x: net(x, w).sum())(x)))
     lowered = gradient.trace(*map(np.ones, shapes)).lower(lowering_platforms=("cpu",)).as_text()
     assert "stablehlo.convolution" not in lowered
+
+
+def convolving(stride=1, groups=1):
+    layout = ("NHWC", "HWIO", "NHWC")
+    return lambda x, w: lax.conv_general_dilated(x, w, (stride,) * 2, "SAME", None, None, layout, groups)
+
+
+def pooling(size):
+    return lambda x, w: lax.reduce_window(x, -jnp.inf, lax.max, (1, size, size, 1), (1, 2, 2, 1), "VALID")
+
+
+@pytest.mark.parametrize(
+    ("module", "form", "layer", "channels", "kernel"),
+    [
+        ("convolution", "winograd", convolving(), 32, (3, 3, 32, 32)),
+        ("convolution", "_two_columns_at_once", convolving(), 16, (3, 3, 16, 16)),
+        ("convolution", "_product_then_shift", convolving(), 3, (3, 3, 3, 32)),
+        ("convolution", "_transposed", convolving(stride=2), 8, (3, 3, 8, 8)),
+        ("convolution", "_elementwise", convolving(groups=8), 8, (3, 3, 1, 8)),
+        ("convolution", "_native", convolving(), 32, (5, 5, 32, 32)),
+        ("pooling", "_spread_tiles", pooling(2), 2, ()),
+        ("pooling", "_spread_overlapping", pooling(3), 2, ()),
+        ("storing", "stored", lambda x, w: x + convolving()(x, w), 8, (3, 3, 8, 8)),
+    ],
+)
+def test_each_rewrite_fires_inside_an_attack(module, form, layer, channels, kernel):
+    module, weights = importlib.import_module(f"cw_jax._jaxpr.cpu.{module}"), np.ones(kernel, np.float32)
+    cpu._jitted.cache_clear()
+    with mock.patch.object(module, form, wraps=getattr(module, form)) as rewrite:
+        x = np.zeros((1, 17, 17, channels), np.float32)
+        stepper = cw.baselines.igs().stepper(lambda x: layer(x, weights)[:, 0, :2, 0], x)
+        jax.eval_shape(stepper.step, jax.eval_shape(stepper.init))
+    cpu._jitted.cache_clear()
+    assert rewrite.called

@@ -7,7 +7,7 @@ import pytest
 from scipy.stats import norm as normal
 
 import cw_jax as cw
-from tests.known import BASELINES, MINIMA, STRONG, X, assert_close_above, assert_real, run, two_classes
+from tests.known import BASELINES, MINIMA, STRONG, X, assert_close_above, assert_real, quick, run, two_classes
 
 T = two_classes()
 ATTACK = STRONG["minimal-l2"]
@@ -22,7 +22,7 @@ def noisy(x, key):
     return T(x + 0.02 * jax.random.normal(key, x.shape))
 
 
-@pytest.mark.parametrize("name", SOME)
+@pytest.mark.parametrize("name", quick(SOME, "minimal-l2"))
 def test_bpda_breaks_quantisation(name):
     result = run(SOME[name], lambda x: T(cw.models.bpda(quantise)(x)), X, [0])
     assert_real(result, lambda x: T(quantise(x)), X)
@@ -34,7 +34,7 @@ def test_bpda_has_one_functions_values_and_the_others_gradient():
     assert (value, gradient) == (2, 5)
 
 
-@pytest.mark.parametrize("name", ["minimal-l2", "minimal-l0", "linf"])
+@pytest.mark.parametrize("name", quick(["minimal-l2", "minimal-l0", "linf"], "minimal-l2"))
 def test_eot_successes_hold_at_the_rate_asked_for(name):
     result = run(SOME[name], cw.models.eot(noisy, success_rate=0.9), X, [0])
     assert result.success[0]
@@ -49,7 +49,7 @@ def test_draws_count_against_the_budget():
 
 
 @pytest.mark.parametrize(("answer", "slack"), [(lambda score: score, 0.01), (lambda score: score > 0, 0.05)])
-@pytest.mark.parametrize("name", ["minimal-l2", "l2"])
+@pytest.mark.parametrize("name", quick(["minimal-l2", "l2"], "minimal-l2"))
 def test_an_abstaining_model_must_be_fooled_with_confidence(name, answer, slack):
     model = cw.models.guarded(T, lambda x, logits: answer(jnp.abs(logits[:, 1]) - 0.5))
     assert_close_above(run(STRONG[name], model, X, [0]).distance, 0.3, slack)
@@ -65,6 +65,7 @@ def test_a_rejected_input_is_never_a_success():
     assert result.status == cw.Status.NOT_FOUND
 
 
+@pytest.mark.slow
 def test_distillation_stops_only_attacks_on_probabilities():
     model, (x, labels) = cw.zoo.load("mnist-distilled"), cw.zoo.digits(4)
     assert not run(cw.baselines.fgs(probabilities=True), model, x, labels).success.any()

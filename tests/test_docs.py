@@ -1,9 +1,12 @@
-"""Every Python example in the docs runs. Blocks on one page share their variables."""
+"""Every Python example in the docs runs, and the API reference is current. Blocks on a page share their variables."""
 
 import re
 from pathlib import Path
 
 import pytest
+
+from tests.known import quick
+from tools import api_reference
 
 ROOT = Path(__file__).parents[1]
 BLOCKS = {
@@ -13,7 +16,7 @@ BLOCKS = {
 }
 
 
-@pytest.mark.parametrize("page", BLOCKS)
+@pytest.mark.parametrize("page", quick(BLOCKS, "README.md"))
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     variables = {}
@@ -22,3 +25,9 @@ def test_examples_run(page, tmp_path, monkeypatch):
             pytest.importorskip("torch")
         exec(block, variables)
     assert variables["result"].success.any()
+
+
+@pytest.mark.core
+def test_the_api_reference_is_current():
+    current = api_reference.PAGE.read_text("utf-8") == api_reference.page()
+    assert current, f"docs/api.md is out of date. Rebuild it with `{api_reference.COMMAND}`."

@@ -62,6 +62,7 @@ def test_files_keep_names_as_text_and_are_not_replaced(honest, tmp_path):
         honest.save(tmp_path)
 
 
+@pytest.mark.slow
 def test_quantisation_without_bpda_is_called_out():
     evaluation = evaluate(lambda x: T(jnp.round(x * 256) / 256), surrogate=T)
     assert "bpda" in warnings_of(evaluation)["zero gradients"]
@@ -70,6 +71,7 @@ def test_quantisation_without_bpda_is_called_out():
     assert evaluation.distances["l2"][4] < 0.21
 
 
+@pytest.mark.slow
 def test_misleading_gradients_are_called_out():
     backwards = cw.models.bpda(T, lambda x: -T(x))
     evaluation = evaluate(backwards)
@@ -77,11 +79,60 @@ def test_misleading_gradients_are_called_out():
     assert evaluation.results["l2"].success.all()
 
 
-def test_faint_noise_without_eot_is_called_out():
-    random = np.random.default_rng(0)
-    assert "eot" in warnings_of(evaluate(lambda x: T(x + 1e-4 * random.normal(size=x.shape))))["random output"]
+@pytest.mark.parametrize(("labels", "accuracy"), [(0, 0.6), (1, 0.4)])
+@pytest.mark.slow
+def test_a_random_models_accuracy_is_its_share_of_correct_draws(labels, accuracy):
+    def right_in_three_of_five(x, key):
+        return T(x) * jnp.where(jax.random.uniform(key, (len(x), 1)) < 0.6, 1, -1)
+
+    evaluation = evaluate(cw.models.eot(right_in_three_of_five), X - X / 2, labels, "l2")
+    assert evaluation.clean_accuracy == pytest.approx(accuracy, abs=0.03)
+    assert evaluation.robust_accuracy("l2", 0.1).value <= evaluation.clean_accuracy
 
 
+@pytest.mark.slow
+def test_a_rejected_input_is_not_correct():
+    evaluation = evaluate(cw.models.guarded(T, lambda x, logits: 0.15 - x[:, 0]))
+    assert evaluation.clean_accuracy == evaluation.robust_accuracy("l2", 0.1).value == 1 / 8
+
+
+@pytest.mark.slow
+def test_uint8_data_for_a_model_of_unit_inputs_is_refused():
+    pixels, labels = np.uint8([[200, 20], [10, 90], [99, 3], [0, 255]]), [0, 1, 0, 1]
+    with pytest.raises(ValueError, match="x / 255"):
+        evaluate(lambda x: 2 * x, pixels, labels, "linf")
+    with pytest.raises(ValueError, match="x / 255"):
+        evaluate(lambda x: 2 * x, pixels[1::2], 1, "linf")
+    evaluation = evaluate(lambda x: 2 * x, pixels, labels, "linf", bounds=(0, 255))
+    assert evaluation.distances["linf"].tolist() == [91, 41, 49, 128]
+    with pytest.raises(ValueError, match="own units"):
+        evaluation.robust_accuracy("linf", 0.3)
+    assert evaluate(lambda x: 2 * x + np.float32([9, 0]), pixels, labels, "linf").clean_accuracy == 1
+
+
+def test_unit_data_with_pixel_bounds_is_called_out():
+    with pytest.warns(UserWarning, match=r"\[0, 1\].*\(0, 255\)"):
+        assert "units" in warnings_of(evaluate(T, bounds=(0, 255)))
+
+
+@pytest.mark.parametrize("stored", [np.float16, lambda x: np.float32(np.round(x, 5))])
+@pytest.mark.slow
+def test_budgets_are_compared_in_levels(stored):
+    levels = np.arange(140, 156)
+    # Each input needs exactly 156 - level levels.
+    evaluation = evaluate(
+        two_classes(-9 * 155.5 / 255), stored(np.repeat(levels[:, None], 4, 1) / 255), 0, "linf", levels=256
+    )
+    assert [evaluation.robust_accuracy("linf", k / 255).value for k in range(17)] == [1 - k / 16 for k in range(17)]
+
+
+@pytest.mark.slow
+def test_a_model_that_rounds_coarsely_is_called_out():
+    evaluation = evaluate(lambda x: (T(x) + 30).astype(jnp.bfloat16))
+    assert "float32" in warnings_of(evaluation)["coarse rounding"]
+
+
+@pytest.mark.slow
 def test_a_short_budget_and_wrong_labels_are_called_out():
     assert "near chance" in warnings_of(evaluate(T, X, 1 - LABELS, "l2"))
 
@@ -97,6 +148,7 @@ def test_numerical_trouble_is_not_counted_as_robust():
     assert "Warning" in evaluation.to_html()
 
 
+@pytest.mark.slow
 def test_further_attacks_are_merged_per_input():
     evaluation = evaluate(T, X, LABELS, "l2", attacks=[cw.baselines.deepfool(overshoot=1.0)])
     assert_close_above(evaluation.distances["l2"][4], 0.2)
@@ -119,6 +171,7 @@ def test_bad_calls_fail_before_any_work(arguments, options, message):
     assert not any("advance" in str(entry) for entry in seen)
 
 
+@pytest.mark.slow
 def test_a_small_transformer():
     from flax import nnx
 

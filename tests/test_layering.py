@@ -16,3 +16,9 @@ def test_no_module_imports_from_a_later_row():
             found = re.findall(r"from cw_jax(?:\.(\w+)| import (.*))", path.read_text("utf-8"))
             imported = {name for module, names in found for name in re.findall(r"\w+", module or names)}
             assert {name for name in imported if rank[name] > rank[own]} == set(), path
+
+
+def test_only_one_folder_touches_the_less_stable_interfaces_of_jax():
+    for path in (ROOT / "cw_jax").glob("**/*.py"):
+        unstable = r"primitive\.name" if "_jaxpr" in path.parts else r"\bjax\.(extend|core|_src)|\.jaxpr\b|\.aval\b"
+        assert not re.search(unstable, path.read_text("utf-8")), path

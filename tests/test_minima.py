@@ -1,16 +1,34 @@
 """Attacks against minima from closed forms and from an exact solver."""
 
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy.optimize import Bounds, LinearConstraint, milp
 
 import cw_jax as cw
-from tests.known import MINIMAL, PAPER, STRONG, assert_close_above, assert_real, exact_distances, linear, random_linear
+from cw_jax.execution import programs
+from tests.known import (
+    ALL,
+    MINIMAL,
+    PAPER,
+    STRONG,
+    assert_close_above,
+    assert_real,
+    exact_distances,
+    exact_on_relu_net,
+    linear,
+    quick,
+    random_linear,
+    relu_net,
+    run,
+)
+
+pytestmark = pytest.mark.core
 
 
-@pytest.mark.parametrize("name", STRONG)
+@pytest.mark.parametrize("name", quick(STRONG, "l2", "minimal-linf"))
 def test_linear_model_with_a_box_and_a_target(name):
     attack, ratios = STRONG[name], []
     for seed in range(4):
@@ -24,7 +42,7 @@ def test_linear_model_with_a_box_and_a_target(name):
         assert_close_above(ratios, 1, {"linf": 0.12, "minimal-l0": 1e-6}.get(name, 0.01))
 
 
-@pytest.mark.parametrize("name", MINIMAL)
+@pytest.mark.parametrize("name", quick(MINIMAL, "minimal-l2", "minimal-l0"))
 def test_minimal_finds_the_nearest_of_ten_classes(name):
     attack = MINIMAL[name]
     for seed in range(3):
@@ -35,6 +53,7 @@ def test_minimal_finds_the_nearest_of_ten_classes(name):
 
 
 @pytest.mark.parametrize("attack", [PAPER["l0"], MINIMAL["minimal-l0"]])
+@pytest.mark.slow
 def test_l0_counts_a_pixel_once(attack):
     # Each value buys at most 0.5 of the 2.2 needed: five values, or two pixels of three.
     model, x = linear(np.tile([0, 1], (75, 1)), [0, -39.7]), np.full((1, 5, 5, 3), 0.5, np.float32)
@@ -43,6 +62,7 @@ def test_l0_counts_a_pixel_once(attack):
     assert attack(model, x, channel_axis=None).distance == 5
 
 
+@pytest.mark.slow
 def test_l0_rounds_stay_practical_on_a_large_image():
     weights = np.zeros((299 * 299 * 3, 2))
     weights[:, 1] = np.random.default_rng(0).normal(size=len(weights))
@@ -53,36 +73,8 @@ def test_l0_rounds_stay_practical_on_a_large_image():
     assert result.passes[0] < 2000
 
 
-def relu_net(weights, x):
-    first, bias, second = weights
-    return (jax.nn.relu((x[:, :, None] * first).sum(1) + bias)[:, :, None] * second).sum(1)
-
-
-def exact_on_relu_net(norm, weights, x, label, target):
-    """A mixed-integer program over δ, a bound t on each |δ|, the hidden units h, and which of them are on."""
-    first, bias, second = weights
-    n, m, big = len(x), len(bias), 30
-    eye, unit, zero, before = np.eye(n), np.eye(m), np.zeros, x @ first + bias
-    size = np.ones((n, 1)) if norm == "linf" else eye
-    k = size.shape[1]
-    rows = [
-        (np.block([[eye, size, zero((n, 2 * m))], [-eye, size, zero((n, 2 * m))]]), 0, np.inf),
-        (np.block([-first.T, zero((m, k)), unit, zero((m, m))]), before, np.inf),
-        (np.block([-first.T, zero((m, k)), unit, big * unit]), -np.inf, before + big),
-        (np.block([zero((m, n + k)), unit, -big * unit]), -np.inf, 0),
-        (np.r_[zero(n + k), second[:, target] - second[:, label], zero(m)], 1e-5, np.inf),
-    ]
-    solution = milp(
-        np.r_[zero(n), np.ones(k), zero(2 * m)],
-        constraints=[LinearConstraint(*row) for row in rows],
-        integrality=np.r_[zero(n), np.full(k, norm == "l0"), zero(m), np.ones(m)],
-        bounds=Bounds(np.r_[-x, zero(k + 2 * m)], np.r_[1 - x, np.ones(k), np.full(m, big), np.ones(m)]),
-        options={"mip_rel_gap": 0},
-    )
-    return solution.fun if solution.success else np.inf
-
-
 @pytest.mark.parametrize("norm", ["linf", "l1", "l0"])
+@pytest.mark.slow
 def test_minimal_matches_an_exact_solver_on_a_relu_net(norm):
     random = np.random.default_rng(0)
     first = random.normal(size=(8, 10))
@@ -97,6 +89,7 @@ def test_minimal_matches_an_exact_solver_on_a_relu_net(norm):
     assert ratios.min() > 0.999 and ratios.mean() < 1.02
 
 
+@pytest.mark.slow
 def test_targeted_minimal_keeps_up_with_the_papers_attack_on_every_target(mnist):
     x, labels = cw.zoo.digits(3)
     quick, long = (
@@ -106,8 +99,35 @@ def test_targeted_minimal_keeps_up_with_the_papers_attack_on_every_target(mnist)
     assert np.max(quick / long) < 1.15 and np.mean(quick / long) < 1.02
 
 
+@pytest.mark.slow
 def test_l0_finds_one_large_change_where_the_l2_minimum_is_many_small_ones():
     def model(x):
         return jnp.stack([jnp.ones(len(x)), 0.08 * x[:, 1:].sum(1) + 0.03 * x[:, 0] + 1.5 * x[:, 0] ** 2], 1)
 
     assert cw.attacks.l0()(model, np.zeros((1, 60), np.float32)).distance[0] == 1
+
+
+@pytest.mark.parametrize("norm", quick(["linf", "l1", "l0"], "linf"))
+def test_minimal_stays_strong_on_an_adversarially_trained_net(norm):
+    """`experiments/train_robust.py` made the net, and solved for its minima."""
+    with np.load(Path(__file__).parent / "saved" / "robust-net.npz") as saved:
+        model = jax.tree_util.Partial(relu_net, [saved[f"arr_{layer}"] for layer in range(3)])
+        ratios = cw.attacks.minimal(norm, passes=300)(model, saved["x"], saved["labels"]).distance / saved[norm]
+    assert ratios.min() > 0.999 and ratios.mean() < 1.02
+
+
+@pytest.fixture
+def shipped_compiler_options():
+    """The other tests switch off most of XLA's optimisations."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    programs.forget()
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
+    programs.forget()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ALL)
+def test_each_attack_as_users_compile_it(name, mnist, shipped_compiler_options):
+    x, labels = cw.zoo.digits(2)
+    assert_real(run(ALL[name], mnist, x, labels, levels=256), mnist, x)

@@ -8,7 +8,7 @@ import pytest
 from scipy.special import softmax
 
 import cw_jax as cw
-from tests.known import MINIMA, PAPER, X, assert_close_above, assert_real, three_classes, two_classes
+from tests.known import MINIMA, PAPER, X, assert_close_above, assert_real, quick, three_classes, two_classes
 
 OBJECTIVES = [f"f{number}" for number in range(1, 8)]
 SEARCHES = {
@@ -52,10 +52,17 @@ def test_objective_is_stable_on_huge_logits(name):
         assert gradient[1] < 0 or name in ("f2", "f3", "f4")
 
 
-@pytest.mark.parametrize("search", SEARCHES)
-@pytest.mark.parametrize("constraint", ["tanh", "projected", "clipped"])
-@pytest.mark.parametrize("objective", OBJECTIVES)
-def test_every_combination_nears_the_minimum(objective, constraint, search):
+CONSTRAINTS = ["tanh", "projected", "clipped"]
+# Every pair of parts meets once, and the quick suite has every objective, constraint and search.
+PAIRWISE = [
+    pytest.param(objective, constraint, list(SEARCHES)[(i + j) % 3], marks=[] if j == i // 3 else [pytest.mark.slow])
+    for i, objective in enumerate(OBJECTIVES)
+    for j, constraint in enumerate(CONSTRAINTS)
+]
+
+
+@pytest.mark.parametrize(("objective", "constraint", "search"), PAIRWISE)
+def test_every_pair_of_parts_nears_the_minimum(objective, constraint, search):
     attack = cw.attacks.l2(
         objective=getattr(cw.objectives, objective),
         constraint=getattr(cw.constraints, constraint),
@@ -67,7 +74,7 @@ def test_every_combination_nears_the_minimum(objective, constraint, search):
     assert_close_above(result.distance, 0.2, 0.3 if search == "fixed" else 0.05)
 
 
-@pytest.mark.parametrize("norm", PAPER)
+@pytest.mark.parametrize("norm", quick(PAPER, "linf"))
 def test_restarts_and_parallel_lanes_serve_every_norm(norm):
     attack = getattr(cw.attacks, norm)(
         objective=cw.objectives.f7, constraint=cw.constraints.tanh, search=cw.search.parallel(3, 4), restarts=2
@@ -78,6 +85,7 @@ def test_restarts_and_parallel_lanes_serve_every_norm(norm):
     assert (result.passes[0] - 2) % 6 == 0
 
 
+@pytest.mark.slow
 def test_restarts_escape_a_local_minimum():
     def model(x):
         # The slope at the input leads to a boundary 0.4 away. One 0.1 away is invisible from there.
@@ -88,6 +96,7 @@ def test_restarts_escape_a_local_minimum():
     assert_close_above(cw.attacks.l2(restarts=6)(model, x).distance, 0.1, 0.02)
 
 
+@pytest.mark.slow
 def test_fixed_c_succeeds_exactly_above_the_closed_form_threshold():
     # The minimum of ‖δ‖² + c·(1 − w·δ)⁺ reaches the boundary when c ≥ 2/‖w‖² = 0.08.
     def succeeds(c):
@@ -115,6 +124,7 @@ def test_searches_close_in_on_the_threshold(search, threshold):
     assert tried[tried >= threshold].min() < 1.03 * threshold
 
 
+@pytest.mark.slow
 def test_authors_schedule_finds_the_minimum():
     assert_close_above(cw.attacks.l2_authors()(three_classes(), X, targets=2).distance, 0.08**0.5)
 

@@ -12,13 +12,15 @@ from flax import nnx
 
 import cw_jax as cw
 from tests import known
-from tests.known import ALL, MINIMA, STRONG, X, assert_close_above, assert_real, compilations, run, two_classes
+from tests.known import ALL, MINIMA, STRONG, X, assert_close_above, assert_real, compilations, quick, run, two_classes
+
+pytestmark = pytest.mark.core
 
 HEADLINE = ["l2", "minimal-l2"]
 
 
 class TestSuccessIsReal:
-    @pytest.mark.parametrize("name", ALL)
+    @pytest.mark.parametrize("name", quick(ALL, "l2", "minimal-l1", "igs", "jsma"))
     def test_with_mask_and_confidence(self, name):
         model, x = known.random_linear(0)
         mask = np.random.default_rng(0).random(x.shape) < 0.7
@@ -28,6 +30,7 @@ class TestSuccessIsReal:
         assert_real(result, model, x, confidence=0.5)
         assert np.array_equal(np.asarray(result.x)[~mask], x[~mask])
 
+    @pytest.mark.slow
     def test_on_a_convolutional_net_alone_and_batched(self, mnist):
         x, labels = cw.zoo.digits(16)
         result = run(cw.attacks.minimal("l2", passes=100), mnist, x, labels)
@@ -35,7 +38,7 @@ class TestSuccessIsReal:
         for apply in (mnist, jax.jit(lambda batch: mnist(batch))):
             assert all(apply(row[None]).argmax() != label for row, label in zip(result.x, labels, strict=True))
 
-    @pytest.mark.parametrize("name", HEADLINE)
+    @pytest.mark.parametrize("name", quick(HEADLINE, "minimal-l2"))
     @pytest.mark.parametrize("dtype", [np.float64, np.float16, jnp.bfloat16])
     def test_in_the_dtype_returned(self, name, dtype):
         x = np.array([[0.1, 0.45, 0.55, 0.7]]).astype(dtype)
@@ -44,6 +47,7 @@ class TestSuccessIsReal:
         assert_real(result, model, x, bounds=(0.09, 0.71))
         assert result.x[0, 0] == x[0, 0] and result.x.astype(np.float64).max() <= max(0.7, float(x.max()))
 
+    @pytest.mark.slow
     def test_in_a_bfloat16_model(self, mnist):
         coarse = jax.tree.map(lambda weight: weight.astype(jnp.bfloat16), mnist)
         x, labels = cw.zoo.digits(4)
@@ -56,7 +60,7 @@ class TestSuccessIsReal:
 
 
 class TestFailureLooksLikeOne:
-    @pytest.mark.parametrize("name", ALL)
+    @pytest.mark.parametrize("name", quick(ALL, "linf", "minimal-l2", "deepfool", "lbfgs"))
     def test_statuses_stay_apart(self, name):
         x = np.array([[0.5] * 4, [0.5] * 4, [0.9] * 4, [0.5] * 4, [1.5] * 4], np.float32)
         mask = np.array([1, 0, 1, 1, 1], bool)[:, None]
@@ -72,7 +76,7 @@ class TestFailureLooksLikeOne:
         assert np.array_equal(result.x[1:], x[1:])
         assert f"1 found: mean distance {result.distance[0]:.4g}," in repr(result)
 
-    @pytest.mark.parametrize("name", ALL)
+    @pytest.mark.parametrize("name", quick(ALL, "l0", "minimal-linf", "fgs"))
     def test_a_nan_gradient_is_not_robustness(self, name):
         def model(x):
             # At x[3] = 0 the gradient of every feature is NaN.
@@ -91,6 +95,7 @@ class TestFailureLooksLikeOne:
 
 class TestInputsAreIndependent:
     @pytest.mark.parametrize("attack", [cw.attacks.l2(steps=20, restarts=2), cw.attacks.minimal("l1", passes=50)])
+    @pytest.mark.slow
     def test_rows_are_bit_identical_whatever_their_batch_mates(self, attack, mnist):
         x, labels = cw.zoo.digits(24)
         first, mixed = np.arange(12), np.r_[20, 5, 13:19, 0, 21, 22, 11]
@@ -98,11 +103,16 @@ class TestInputsAreIndependent:
         for ours, theirs in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True):
             assert np.array_equal(np.asarray(ours)[[5, 0, 11]], np.asarray(theirs)[[1, 8, 11]])
 
+    @pytest.mark.slow
     def test_among_many_impossible_inputs(self):
         mask = (np.arange(1000) == 617)[:, None]
         result = run(STRONG["l2"], two_classes(), np.repeat(X, 1000, 0), mask=mask)
         assert np.array_equal(result.success, mask[:, 0])
         assert_close_above(result.distance[617], 0.2)
+
+    def test_rows_do_not_depend_on_their_order(self):
+        (model, x), attack = known.random_linear(0), cw.attacks.minimal("l2", passes=100)
+        assert np.array_equal(attack(model, x).x, attack(model, x[::-1]).x[::-1])
 
     def test_the_key_decides_the_noise(self):
         model, x = known.random_linear(0)
@@ -178,6 +188,7 @@ class TestNumbersDoNotRecompileAndAreNeverStale:
         assert seen == []
         assert_close_above(result.distance, 0.4)
 
+    @pytest.mark.slow
     def test_a_changed_custom_gradient(self):
         sign = 1.0
         flip = jax.custom_vjp(lambda x: x)
@@ -187,7 +198,7 @@ class TestNumbersDoNotRecompileAndAreNeverStale:
         assert not ALL["fgs"](lambda x: two_classes()(flip(x)), X).success[0]
 
 
-@pytest.mark.parametrize("name", HEADLINE)
+@pytest.mark.parametrize("name", quick(HEADLINE, "minimal-l2"))
 def test_under_the_users_jit_and_vmap(name):
     attack, confidences = STRONG[name], jnp.array([0.0, 1.0])
     swept = jax.jit(jax.vmap(lambda attack, model, kappa: attack(model, X, confidence=kappa), (None, None, 0)))
@@ -199,6 +210,7 @@ def test_under_the_users_jit_and_vmap(name):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("name", ["l0", "minimal-linf"])
+@pytest.mark.slow
 def test_with_64_bit_mode_on(name, dtype):
     with jax.enable_x64(True):
         result = run(ALL[name], two_classes(), X.astype(dtype), levels=1001)

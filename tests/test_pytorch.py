@@ -92,6 +92,7 @@ def test_new_weights_are_used_without_compiling(module):
 
 
 @pytest.mark.parametrize(("name", "minimum"), [("deepfool", 0.2), ("fgs", 1 / 9)])
+@pytest.mark.slow
 def test_attacks_that_take_several_gradients_or_none(module, name, minimum):
     assert_close_above(
         run(BASELINES[name], cw.models.from_torch(module), X, targets=None if name != "fgs" else 1).distance,
@@ -100,6 +101,7 @@ def test_attacks_that_take_several_gradients_or_none(module, name, minimum):
     )
 
 
+@pytest.mark.slow
 def test_a_checkpoint_notices_new_weights(module, tmp_path):
     first, again = (run(ATTACK, cw.models.from_torch(module), X, checkpoint=tmp_path) for _ in range(2))
     assert np.array_equal(first.x, again.x)
@@ -146,6 +148,7 @@ def test_the_callers_autocast_block_can_still_train(module):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.slow
 def test_the_caller_may_have_gradients_off(module, mode):
     with mode():
         np.testing.assert_array_equal(slope(cw.models.from_torch(module)), SLOPE)
@@ -193,6 +196,7 @@ def test_tf32_is_declared_only_where_allowed(monkeypatch):
     assert bits("cuda") == [10, None, None] and bits("cpu") == [None] * 3
 
 
+@pytest.mark.slow
 def test_float64_is_kept(module):
     x = X.astype(np.float64) + 1e-12
     with jax.enable_x64(True):
@@ -249,6 +253,7 @@ def test_a_missing_gradient_is_an_error_only_when_asked_for(module, name):
 
 
 @pytest.mark.parametrize("build", [static_int8, dynamic_int8])
+@pytest.mark.slow
 def test_int8_is_attacked_with_a_float_gradient(module, build):
     net = build()
     result = run(ATTACK, cw.models.bpda(cw.models.from_torch(net), cw.models.from_torch(module)), X)
@@ -353,6 +358,7 @@ ODD = {
 
 
 @pytest.mark.parametrize("name", ODD)
+@pytest.mark.slow
 def test_unusual_modules(name):
     assert_close_above(run(ATTACK, cw.models.from_torch(ODD[name]()), X).distance, 0.2)
 
@@ -364,6 +370,7 @@ def test_a_compiled_module_stays_compiled():
     assert compiled
 
 
+@pytest.mark.slow
 def test_the_direct_call_and_evaluate():
     net = nn.Sequential(Custom(lambda self, x: self.net(x.mul_(1)).squeeze()))
     with torch.inference_mode():
@@ -436,3 +443,31 @@ def test_gradients_belong_to_the_draw_that_gave_the_value():
     assert value == pytest.approx((gradient * x).sum())
     values, jacobians = jax.jit(jax.vmap(value_and_jacobian))(x)
     np.testing.assert_allclose(values, jacobians @ X[0])
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        lambda z: torch.sigmoid(z[:, 1]),
+        lambda z: nn.functional.logsigmoid(z[:, 1]),
+        lambda z: 1 / (1 + torch.exp(-z)),
+        lambda z: z.bfloat16().softmax(1),
+    ],
+)
+@pytest.mark.slow
+def test_probabilities_are_refused(output):
+    with pytest.raises(ValueError, match="Return the logits"):
+        run(BASELINES["fgs"], cw.models.from_torch(Custom(lambda self, x: output(self.net(x))).eval()), X)
+
+
+def test_a_logit_that_stays_between_0_and_1_is_still_a_logit():
+    model = cw.models.from_torch(Custom(lambda self, x: self.net(x)[:, 1]).eval())
+    assert run(BASELINES["fgs"], model, X + 0.17, bounds=(0.62, 0.72)).status == cw.Status.NOT_FOUND
+
+
+@pytest.mark.slow
+def test_a_module_that_draws_its_own_noise_is_fooled_at_the_rate_asked_for():
+    torch.manual_seed(0)
+    noisy = Custom(lambda self, x: self.net(x + 0.02 * torch.randn_like(x))[:, 1]).eval()
+    result = run(cw.attacks.minimal(), cw.models.eot(cw.models.from_torch(noisy)), X, [0])
+    assert (noisy(torch.tensor(result.x).repeat(2000, 1)) > 0).float().mean() >= 0.9 and result.distance[0] < 0.26

@@ -14,7 +14,7 @@ from flax import nnx
 
 import cw_jax as cw
 from tests import known
-from tests.known import X, assert_close_above, assert_real, run, three_classes, two_classes
+from tests.known import X, assert_close_above, assert_real, quick, run, three_classes, two_classes
 
 ATTACK = cw.attacks.minimal("l2", passes=100)
 T = two_classes()
@@ -33,12 +33,13 @@ def test_run_and_the_direct_call_agree():
     np.testing.assert_allclose(run(ATTACK, model, x).distance, ATTACK(model, x).distance, rtol=1e-3)
 
 
-@pytest.mark.parametrize("shape", [(2, 2), (1, 2, 2), (1, 2, 1, 2)])
+@pytest.mark.parametrize("shape", quick([(2, 2), (1, 2, 2), (1, 2, 1, 2)], (1, 2, 1, 2)))
 def test_any_rank(shape):
     x = X.reshape(1, *shape)
     assert_real(run(ATTACK, T, x), T, x)
 
 
+@pytest.mark.slow
 def test_a_thousand_classes_cost_no_more_passes():
     model, x = known.random_linear(0, classes=1000, count=2)
     result = run(ATTACK, model, x)
@@ -81,7 +82,7 @@ def through_numpy(x):
     ],
 )
 def test_forms_of_one_model_give_one_answer(build):
-    assert_close_above(run(ATTACK, build(), X, [0]).distance, 0.2)
+    assert_close_above(run(cw.baselines.deepfool(overshoot=0.001), build(), X, [0]).distance, 0.2)
 
 
 @pytest.mark.parametrize("labels", [0, [0], [[0]], [0.0], [[1, 0]], np.array([False]), jnp.zeros(1, jnp.uint8)])
@@ -153,6 +154,7 @@ def test_progress_is_shown_unless_switched_off(capsys):
     assert "1/1" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_long_run():
     script = """
 import signal, threading, numpy, cw_jax as cw
@@ -176,6 +178,7 @@ def test_best_average_and_worst_case():
     assert "0 of 12 reached" in repr(missed)
 
 
+@pytest.mark.slow
 def test_targets_are_sampled_from_many_classes():
     model, x = known.random_linear(0, classes=1000, count=2)
     cases = cw.target_cases(cw.baselines.fgs(), model, x, [0, 999], sample=5, progress=False)

@@ -1,28 +1,28 @@
-"""Large runs: idle lanes, memory, and interruption."""
+"""Large runs: idle lanes, programs and memory."""
 
 import functools
-import signal
-import time
 import tracemalloc
+import weakref
 
 import jax
 import numpy as np
-import optax
 import pytest
 
 import cw_jax as cw
-from cw_jax.core import layout
 from cw_jax.execution import chunking, programs
 from tests import known
-from tests.known import X, assert_close_above, assert_real, compilations, observed, run, two_classes
-from tests.scenarios import MINIMAL, launch
+from tests.known import X, assert_close_above, assert_real, compilations, observed, quick, run, two_classes
+from tests.scenarios import MINIMAL
 
-PROGRAMS = ["jit(advance)", "jit(begin)", "jit(finish)", "jit(pose)"]
+pytestmark = pytest.mark.core
+
+PROGRAMS = ["jit(advance)", "jit(clean_pass)", "jit(finish)", "jit(initialize)"]
 
 
 @pytest.mark.parametrize("name", ["l0", "linf"])
+@pytest.mark.slow
 def test_finished_inputs_stop_costing_passes(name, monkeypatch):
-    monkeypatch.setattr(layout, "best_lanes", lambda model, mesh: 4)
+    monkeypatch.setattr(chunking, "best_lanes", lambda model, mesh: 4)
     (model, x), batches = known.random_linear(0, count=61), []
     attack = getattr(cw.attacks, name)(steps=20)
     result = run(attack, observed(model, batches.append), x, mask=(np.arange(61) % 4 > 0)[:, None])
@@ -30,6 +30,7 @@ def test_finished_inputs_stop_costing_passes(name, monkeypatch):
     assert result.passes.sum() <= sum(batches) < 1.1 * result.passes.sum()
 
 
+@pytest.mark.slow
 def test_more_inputs_compile_nothing_new():
     model, x = known.random_linear(0, count=5000)
     run(MINIMAL, model, x[:300], chunk_size=64)
@@ -38,7 +39,7 @@ def test_more_inputs_compile_nothing_new():
     assert seen == []
 
 
-@pytest.mark.parametrize("placed", [None, "weights", "mesh"])
+@pytest.mark.parametrize("placed", quick([None, "weights", "mesh"], None))
 def test_each_program_is_compiled_once(placed):
     programs.forget()
     model, x = known.random_linear(0, count=200)
@@ -57,9 +58,10 @@ def test_nearby_budgets_share_their_programs():
     assert seen == []
 
 
+@pytest.mark.slow
 def test_the_direct_call_gives_each_core_its_share(monkeypatch):
     monkeypatch.setattr(chunking, "cores", lambda: 3)
-    monkeypatch.setattr(layout, "best_lanes", lambda model, mesh: 2)
+    monkeypatch.setattr(chunking, "best_lanes", lambda model, mesh: 2)
     model, x = known.random_linear(0, count=211)
     with jax.default_device(jax.devices("cpu")[0]):
         whole = run(MINIMAL, model, x)
@@ -69,6 +71,7 @@ def test_the_direct_call_gives_each_core_its_share(monkeypatch):
     jax.tree.map(np.testing.assert_array_equal, direct, whole)
 
 
+@pytest.mark.slow
 def test_inputs_with_a_sharding_of_their_own():
     model, x = known.random_linear(0)
     placed = jax.device_put(x, jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], "d"), jax.P("d", None)))
@@ -78,12 +81,14 @@ def test_inputs_with_a_sharding_of_their_own():
     assert_real(run(MINIMAL, weights, x), model, x)
 
 
+@pytest.mark.slow
 def test_a_direct_call_inside_a_transformation_that_does_not_reach_it():
     model = two_classes()
     within = jax.vmap(lambda budget: MINIMAL(model, X).distance[0] < budget)(np.float32([0.1, 0.3]))
     assert within.tolist() == [False, True]
 
 
+@pytest.mark.slow
 def test_old_programs_are_let_go(monkeypatch):
     monkeypatch.setattr(programs, "_jitted", functools.lru_cache(4)(programs._jitted.__wrapped__))
     model, alive = two_classes(), []
@@ -102,6 +107,7 @@ def scarce(model, most_lanes):
 
 
 @pytest.mark.parametrize("attack", [MINIMAL, cw.attacks.l2(search=cw.search.parallel(4, 3), restarts=2, steps=100)])
+@pytest.mark.slow
 def test_a_run_shrinks_when_memory_runs_out(attack):
     model, x = known.random_linear(0, count=7)
     result = run(attack, scarce(model, 5), x)
@@ -113,6 +119,7 @@ def test_a_model_too_large_for_one_input_says_so():
         run(MINIMAL, scarce(two_classes(), 0), X, chunk_size=1)
 
 
+@pytest.mark.slow
 def test_a_memory_map_is_never_held_in_memory(tmp_path):
     x = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, (4096, 8192))
     x[:, :4] = X
@@ -126,58 +133,29 @@ def test_a_memory_map_is_never_held_in_memory(tmp_path):
     assert result.success.all() and linear(result.x[:, :4]).argmax(1).all()
 
 
-def test_a_run_continues_to_the_same_result_after_a_kill_and_ctrl_c(tmp_path):
-    folder, whole = tmp_path / "checkpoint", launch("long_run", tmp_path / "other", tmp_path / "whole.npz")
-    for number in (signal.SIGKILL, signal.SIGINT):
-        before = len(list(folder.glob("rows-*")))
-        process = launch("long_run", folder, tmp_path / "part.npz")
-        while len(list(folder.glob("rows-*"))) < before + 2 and process.poll() is None:
-            time.sleep(0.005)
-        process.send_signal(number)
-        assert process.wait() == -number
-    assert 0 < len(cw.load(tmp_path / "part.npz").x) < 96
-    truncated = min(folder.glob("rows-*"))
-    truncated.write_bytes(truncated.read_bytes()[:-200])
-    assert launch("long_run", folder, tmp_path / "resumed.npz").wait() == 0 and whole.wait() == 0
-    jax.tree.map(np.testing.assert_array_equal, cw.load(tmp_path / "resumed.npz"), cw.load(tmp_path / "whole.npz"))
-
-
-def test_a_checkpoint_tells_apart_defences_that_agree_on_the_inputs(tmp_path):
-    def defended(threshold):
-        return cw.models.guarded(two_classes(), jax.jit(lambda x, logits: abs(logits[:, 1]) - threshold))
-
-    run(MINIMAL, defended(0.1), X, checkpoint=tmp_path)
-    with pytest.raises(ValueError, match="differs in its model"):
-        run(MINIMAL, defended(0.6), X, checkpoint=tmp_path)
-
-
-def test_a_finished_checkpoint_costs_no_search(tmp_path):
-    (linear, x), batches = known.random_linear(0), []
-    model = observed(linear, batches.append)
-    first, spent = run(MINIMAL, model, x.astype(np.float64), checkpoint=tmp_path), sum(batches)
-    again = run(MINIMAL, model, x.astype(np.float64), checkpoint=tmp_path)
-    assert sum(batches) < 1.1 * spent
-    jax.tree.map(np.testing.assert_array_equal, first, again)
-    assert_real(cw.load(min(tmp_path.iterdir())), linear, x.astype(np.float64))
-
-
 @pytest.mark.parametrize(
-    ("change", "named"),
-    [
-        ({"model": two_classes(bias=-5.5001)}, "model"),
-        ({"x": X + 1e-6}, "data"),
-        ({"labels": [0]}, "data"),
-        ({"confidence": 0.1}, "settings"),
-        ({"bounds": (0, 2)}, "settings"),
-        ({"key": jax.random.key(1)}, "settings"),
-        ({"attack": cw.attacks.l2(optimizer=optax.adam(0.02))}, "settings"),
-        ({"attack": cw.attacks.l2(optimizer=optax.adam(0.01), steps=201)}, "settings"),
-    ],
+    "error", [ValueError("RESOURCE_EXHAUSTED: Out of memory"), RuntimeError("can't allocate memory")]
 )
-def test_a_checkpoint_of_another_run_is_refused_and_kept(change, named, tmp_path):
-    call = {"attack": cw.attacks.l2(optimizer=optax.adam(0.01)), "model": two_classes(), "x": X, "checkpoint": tmp_path}
-    run(**call)
-    saved = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    with pytest.raises(ValueError, match=f"differs in its {named}\\."):
-        run(**call | change)
-    assert saved == {path: path.read_bytes() for path in tmp_path.iterdir()}
+def test_memory_that_runs_out_later_is_freed_before_the_next_try(error, monkeypatch):
+    (model, x), advance, held, slots = known.random_linear(0), programs.Programs.advance, [], []
+
+    def failing_once(self, rows, steps):
+        slots.append(self.layout.slots)
+        if len(slots) == 2:
+            held.append(weakref.ref(rows.clean.x))
+            raise type(error)(*error.args)
+        assert self.layout.slots == slots[0] or held[0]() is None
+        return advance(self, rows, steps)
+
+    monkeypatch.setattr(programs.Programs, "advance", failing_once)
+    assert_real(run(MINIMAL, model, x), model, x)
+    assert slots[-1] == slots[0] // 2
+
+
+def test_each_input_has_one_clean_pass(monkeypatch):
+    (model, x), clean_pass, counts = known.random_linear(0), programs.Programs.clean_pass, []
+    monkeypatch.setattr(
+        programs.Programs, "clean_pass", lambda *args: counts.append(int(args[2][0])) or clean_pass(*args)
+    )
+    run(MINIMAL, model, x)
+    assert sum(counts) == len(x)

@@ -8,12 +8,12 @@ from PIL import Image
 
 import cw_jax as cw
 from tests import known
-from tests.known import ALL, STRONG, X, assert_close_above, assert_real, linear, run, three_classes, two_classes
+from tests.known import ALL, STRONG, X, assert_close_above, assert_real, linear, quick, run, three_classes, two_classes
 
 L2 = {"l2": STRONG["l2"], "tanh": cw.attacks.l2(constraint=cw.constraints.tanh), "minimal": STRONG["minimal-l2"]}
 
 
-@pytest.mark.parametrize("name", L2)
+@pytest.mark.parametrize("name", quick(L2, "minimal"))
 @pytest.mark.parametrize(
     ("model", "x", "options", "minimum"),
     [
@@ -46,7 +46,7 @@ def test_no_bounds_at_all(name):
     assert_close_above(result.distance, known.MINIMA[STRONG[name].norm], 0.12 if name == "linf" else 0.01)
 
 
-@pytest.mark.parametrize("name", STRONG)
+@pytest.mark.parametrize("name", quick(STRONG, "minimal-l2"))
 def test_a_zero_gradient_at_the_start(name):
     def model(x):
         return jnp.stack([0 * x[:, 0], jax.nn.relu(x[:, 0] - 0.6) - 0.1], 1)
@@ -68,7 +68,7 @@ def test_integers_where_plain_rounding_fails():
         assert 2562**0.5 <= result.distance[0] <= 50.81
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", quick(ALL, "minimal-linf", "minimal-l0", "deepfool"))
 def test_results_lie_on_the_lattice(name):
     model, x = known.random_linear(1)
     x = np.round(x * 15) / np.float32(15)
@@ -82,6 +82,7 @@ def test_results_lie_on_the_lattice(name):
         assert np.array_equal(result.distance, exact)
 
 
+@pytest.mark.slow
 def test_a_repair_that_fails_is_a_failure():
     def model(x):
         # Fooled only between two of the levels.
@@ -100,6 +101,7 @@ def test_a_repair_that_fails_is_a_failure():
         (cw.attacks.l0(steps=30), "mnist-distilled"),
     ],
 )
+@pytest.mark.slow
 def test_all_nine_targets_survive_png_files(attack, net, tmp_path):
     model, (x, labels) = cw.zoo.load(net), cw.zoo.digits(1)
     cases = cw.target_cases(attack, lambda x: model(x / 255), np.uint8(np.round(255 * x)), labels, progress=False)
@@ -110,6 +112,7 @@ def test_all_nine_targets_survive_png_files(attack, net, tmp_path):
 
 
 @pytest.mark.parametrize("norm", ["l0", "l1"])
+@pytest.mark.slow
 def test_a_gradient_that_promises_far_too_much(norm):
     weights = np.stack([np.zeros(2000), np.linspace(0.5, 1, 2000)], 1)
     real, x = linear(weights, [0, -300]), np.zeros((1, 2000), np.float32)

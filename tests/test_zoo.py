@@ -20,6 +20,7 @@ def test_bundled_nets_read_the_bundled_digits(name, least_spread):
     assert np.mean(outputs.argmax(1) == labels) >= 0.99 and np.ptp(outputs, 1).mean() > least_spread
 
 
+@pytest.mark.slow
 def test_training_learns_digits_it_has_not_seen():
     x, labels = cw.zoo.digits()
     net = cw.zoo.train(
@@ -28,6 +29,7 @@ def test_training_learns_digits_it_has_not_seen():
     assert np.mean(logits(net, x[768:896]).argmax(1) == labels[768:896]) > 0.6
 
 
+@pytest.mark.slow
 def test_distillation_inflates_the_logits_and_the_net_can_be_saved(tmp_path):
     x, labels = cw.zoo.digits(256)
     net, settings = cw.zoo.PaperNet(filters=4, hidden=32, rngs=nnx.Rngs(0)), {"epochs": 30, "progress": False}

@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var
 
-CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
+from cw_jax._jaxpr.primitives import CUSTOM_RULES, JIT
 
 
 def opened(jaxpr: Any) -> Jaxpr:
@@ -23,9 +23,14 @@ def nested(equation: JaxprEqn) -> list[Any]:
 
 def equations(jaxpr: Any) -> Iterator[JaxprEqn]:
     for equation in jaxpr.eqns:
-        yield equation
-        for inner in nested(equation):
-            yield from equations(inner)
+        yield from within(equation)
+
+
+def within(equation: JaxprEqn) -> Iterator[JaxprEqn]:
+    """The equation, and all those that it runs."""
+    yield equation
+    for inner in nested(equation):
+        yield from equations(inner)
 
 
 def edited(jaxpr: Any, edit: Callable[[JaxprEqn], JaxprEqn]) -> Any:
@@ -50,24 +55,41 @@ def edited(jaxpr: Any, edit: Callable[[JaxprEqn], JaxprEqn]) -> Any:
     return jaxpr.replace(jaxpr=body) if isinstance(jaxpr, ClosedJaxpr) else body
 
 
-def inlined(jaxpr: Any, *args: Any) -> list[Any]:
-    """Evaluate a closed jaxpr, looking through `jit` so that the enclosing trace sees its constants."""
+def bind(equation: JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
+    """Run one equation."""
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
+    return outputs if primitive.multiple_results else [outputs]
+
+
+def evaluate(
+    jaxpr: Any,
+    args: Sequence[Any],
+    run: Callable[[JaxprEqn, list[Any]], list[Any]] = bind,
+    through: tuple[Primitive, ...] = (JIT,),
+) -> list[Any]:
+    """Pass each equation to `run`, looking `through` calls so that the enclosing trace sees their constants."""
     body = opened(jaxpr)
-    values = dict(zip([*body.constvars, *body.invars], [*jaxpr.consts, *args], strict=True))
+    values = dict(zip([*body.constvars, *body.invars], [*getattr(jaxpr, "consts", ()), *args], strict=True))
 
     def read(atoms: Sequence[Any]) -> list[Any]:
         return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
 
     for equation in body.eqns:
-        primitive, inputs = equation.primitive, read(equation.invars)
-        if primitive.name == "jit":
-            outputs = inlined(equation.params["jaxpr"], *inputs)
-        else:
-            with equation.ctx.manager:
-                outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
-            outputs = outputs if primitive.multiple_results else [outputs]
+        inputs, is_call = read(equation.invars), equation.primitive in through
+        outputs = evaluate(nested(equation)[0], inputs, run, through) if is_call else run(equation, inputs)
         values.update(zip(equation.outvars, outputs, strict=True))
     return read(body.outvars)
+
+
+def dependents(jaxpr: Jaxpr, source: Var) -> set[int]:
+    """The ids of the variables that are computed from `source`."""
+    found = {id(source)}
+    for equation in jaxpr.eqns:
+        if any(id(atom) in found for atom in equation.invars):
+            found.update(map(id, equation.outvars))
+    return found
 
 
 def fingerprint(value: Any) -> Hashable:
@@ -97,7 +119,7 @@ def _jaxpr_fingerprint(jaxpr: Jaxpr) -> Hashable:
 
     def describe(equation: JaxprEqn) -> Hashable:
         # Derivative rules are new closures at each trace; `Traced` compares what they compute instead.
-        params = nested(equation) if equation.primitive.name in CUSTOM_RULES else list(equation.params.items())
+        params = nested(equation) if equation.primitive in CUSTOM_RULES else list(equation.params.items())
         return equation.primitive, fingerprint(params), tuple(map(name, [*equation.invars, *equation.outvars]))
 
     shapes = tuple(variable.aval for variable in inputs)

@@ -16,7 +16,7 @@ import numpy as np
 from flax import struct
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from cw_jax._jaxpr import jaxprs
+from cw_jax._jaxpr import jaxprs, primitives
 
 JAX_SOURCE = str(Path(jax.__file__).parent / "_src")
 
@@ -37,12 +37,19 @@ class Traced(struct.PyTreeNode):
     program: Program = struct.field(pytree_node=False)
 
     def __call__(self, *args: Any) -> Any:
-        jaxpr = self.program.jaxpr
-        values = [
+        return self.program.output.unflatten(jax.core.eval_jaxpr(self.program.jaxpr, [], *self.operands(args)))
+
+    def operands(self, args: Any) -> list[Any]:
+        """A value for each input of the jaxpr."""
+        return [
             value if jnp.result_type(value) == variable.aval.dtype else jnp.asarray(value, variable.aval.dtype)
-            for value, variable in zip([*self.numbers, *jax.tree.leaves(args)], jaxpr.invars, strict=True)
+            for value, variable in zip([*self.numbers, *jax.tree.leaves(args)], self.program.jaxpr.invars, strict=True)
         ]
-        return self.program.output.unflatten(jax.core.eval_jaxpr(jaxpr, [], *values))
+
+    @property
+    def arguments(self) -> list[Any]:
+        """The jaxpr's variables for the flattened arguments."""
+        return self.program.jaxpr.invars[len(self.numbers) :]
 
     @property
     def output(self) -> Any:
@@ -53,11 +60,17 @@ class Traced(struct.PyTreeNode):
 
 def trace(function: Callable[..., Any], *examples: Any) -> Traced:
     """Trace `function` as it is now, on arguments shaped like `examples`."""
+    # Each equation remembers the mesh that it was traced under, and the library runs it under its own.
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        return _trace(function, examples)
+
+
+def _trace(function: Callable[..., Any], examples: tuple[Any, ...]) -> Traced:
     # A new lambda, because JAX would reuse its last trace of the same function.
     closed, output = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*examples)
     if any(getattr(inner, "consts", ()) for eqn in jaxprs.equations(closed) for inner in jaxprs.nested(eqn)):
         outer = closed
-        closed = jax.make_jaxpr(lambda *args: jaxprs.inlined(outer, *jax.tree.leaves(args)))(*examples)
+        closed = jax.make_jaxpr(lambda *args: jaxprs.evaluate(outer, jax.tree.leaves(args)))(*examples)
     jaxpr, numbers = _lift_numbers(jaxprs.edited(closed, _allow_vmap))
     structure = jax.tree.structure(output)
     return Traced(numbers, Program(jaxpr, structure, (jaxprs.fingerprint(jaxpr), _own_derivatives(jaxpr))))
@@ -80,14 +93,14 @@ def _lift_numbers(closed: Any) -> tuple[Jaxpr, list[Any]]:
 
 
 def _allow_vmap(equation: JaxprEqn) -> JaxprEqn:
-    if equation.primitive.name == "pure_callback" and equation.params["vmap_method"] is None:
+    if equation.primitive is primitives.pure_callback() and equation.params["vmap_method"] is None:
         return equation.replace(params={**equation.params, "vmap_method": "sequential"})
     return equation
 
 
 def _own_derivatives(jaxpr: Jaxpr) -> Hashable:
     """What the user's `custom_jvp` and `custom_vjp` rules compute, which the forward trace does not show."""
-    rules = (equation for equation in jaxprs.equations(jaxpr) if equation.primitive.name in jaxprs.CUSTOM_RULES)
+    rules = (equation for equation in jaxprs.equations(jaxpr) if equation.primitive in primitives.CUSTOM_RULES)
     sources = (jaxprs.opened(jaxprs.nested(rule)[0]).debug_info.func_filename or "" for rule in rules)
     if all(source.startswith(JAX_SOURCE) for source in sources):
         return None

@@ -5,7 +5,8 @@ exactly zero on a distilled net, which is why they failed there.
 """
 
 from cw_jax.baselines.deepfool import deepfool
-from cw_jax.baselines.gradient_sign import fgs, igs
+from cw_jax.baselines.fgs import fgs
+from cw_jax.baselines.igs import igs
 from cw_jax.baselines.jsma import jsma
 from cw_jax.baselines.lbfgs import lbfgs
 

@@ -1,15 +1,17 @@
 """The Jacobian-based saliency map attack, JSMA (Papernot et al., 2016)."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 from flax import struct
 
 from cw_jax.baselines.baseline import Baseline
 from cw_jax.core.arguments import require_choice, require_range
+from cw_jax.core.method import Task
 from cw_jax.core.problem import Probe, Problem, checked
-from cw_jax.execution.attack import Attack, Task
+from cw_jax.execution.attack import Attack
 
 FIRSTS_AT_ONCE = 32
 MOST_PAIRED_VALUES = 2**14  # The search over pairs can take time in the square of this.
@@ -24,9 +26,7 @@ class Jsma(Baseline):
     budget: float
     direction: int = struct.field(pytree_node=False)
 
-    @property
-    def norm(self) -> str:
-        return "l0"
+    norm = "l0"
 
     def method(self, task: Task) -> "Jsma":
         if not self.probabilities and task.example.size > MOST_PAIRED_VALUES:
@@ -36,7 +36,7 @@ class Jsma(Baseline):
             )
         return self
 
-    def lanes(self, classes: int) -> int:
+    def lanes(self) -> int:
         return 1 if self.probabilities else 2
 
     def init(self, problem: Problem) -> Changes:
@@ -76,7 +76,7 @@ def _best_pair(alpha: jax.Array, beta: jax.Array) -> tuple[jax.Array, jax.Array]
 
     order, contenders = _contenders(alpha, -beta)
 
-    def try_block(carry: Any) -> Any:
+    def try_block(carry: chex.ArrayTree) -> chex.ArrayTree:
         done, p, best = carry
         places = jnp.searchsorted(contenders, done + 1 + jnp.arange(FIRSTS_AT_ONCE), method="compare_all")
         firsts = order[jnp.minimum(places, alpha.size - 1)]
@@ -107,9 +107,21 @@ def _contenders(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def jsma(*, probabilities: bool = False, budget: float = 1.0, direction: int = 1) -> Attack:
-    """JSMA-Z on logits, or JSMA-F on `probabilities`.
+    """JSMA-Z on logits, or JSMA-F on probabilities.
 
-    Each step sends the most salient pair of values to the high bound (`direction` 1) or the low one (−1), until the
-    goal is met or a share `budget` of the values has changed. Without a target, it aims at the strongest rival.
+    Each step sends the most salient pair of values to a bound. Without a target, it aims at the strongest rival.
+
+    Args:
+        budget: The largest share of the values to change.
+        direction: 1 for the high bound, or −1 for the low one.
+        probabilities: Differentiate the float32 softmax, as the paper's version did, in place of the logits.
+
+    Returns:
+        The attack.
+
+    Example:
+        >>> attack = cw.baselines.jsma()
+        >>> attack(lambda x: x.sum(1) - 1.5, np.float32([[0.2, 0.2]])).x.tolist()
+        [[1.0, 1.0]]
     """
     return Jsma(probabilities, require_range("budget", budget, 0), require_choice("direction", direction, (1, -1)))

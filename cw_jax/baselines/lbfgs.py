@@ -4,17 +4,18 @@
 each pass tries one point: an accepted point extends the history, and a refused one halves the step.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
 from flax import struct
 
-from cw_jax import norms
 from cw_jax.baselines.baseline import Baseline
 from cw_jax.core.arguments import require_count
-from cw_jax.core.problem import Probe, Problem, select
+from cw_jax.core.arithmetic import ratio, select
+from cw_jax.core.problem import Probe, Problem
 from cw_jax.execution.attack import Attack
 from cw_jax.search import Search, bisection
 
@@ -26,7 +27,7 @@ class Descent(NamedTuple):
     loss: jax.Array
     direction: jax.Array
     length: jax.Array
-    history: Any
+    history: chex.ArrayTree
     step: jax.Array
     won: jax.Array
 
@@ -34,7 +35,7 @@ class Descent(NamedTuple):
 class Round(NamedTuple):
     descent: Descent
     weight: jax.Array  # 1/c, so that raising it helps, as in the other attacks.
-    search: Any
+    search: chex.ArrayTree
     number: jax.Array
 
 
@@ -43,13 +44,11 @@ class Lbfgs(Baseline):
     steps: int
     memory: int = struct.field(pytree_node=False)
 
-    @property
-    def norm(self) -> str:
-        return "l2"
+    norm = "l2"
 
     def init(self, problem: Problem) -> Round:
         clean = problem.clean
-        guess = norms.ratio(4 * jnp.abs(clean.goal.shortfall(clean.logits)), jnp.sum(clean.gradient**2), 1)
+        guess = ratio(4 * jnp.abs(clean.goal.shortfall(clean.logits)), jnp.sum(clean.gradient**2), 1)
         return Round(self._begin(problem), *self.search.init(guess), jnp.int32(0))
 
     def step(self, problem: Problem, state: Round) -> tuple[Round, Probe, jax.Array]:
@@ -58,7 +57,7 @@ class Lbfgs(Baseline):
         delta = probe.point - problem.x
         loss = jnp.sum(delta**2) + weight * self.loss(probe.logits, problem.goal(probe.logits))
         gradient = 2 * delta + weight * gradient
-        free = jnp.where(gradient > 0, probe.point > problem.clean.low, probe.point < problem.clean.high)
+        free = jnp.where(gradient > 0, probe.point > problem.low, probe.point < problem.high)
         gradient = jnp.where(free, gradient, 0)
         scaled, history = self._preconditioner.update(gradient, last.history, probe.point)
         scaled = jnp.where(free, scaled, 0)
@@ -72,7 +71,7 @@ class Lbfgs(Baseline):
         descent = descent._replace(step=last.step + 1, won=last.won | probe.met)
         return state._replace(descent=descent), probe, (descent.step >= self.steps) | (descent.length < SMALLEST_STEP)
 
-    def regroup(self, problem: Problem, state: Round, best: Probe) -> tuple[Round, jax.Array]:
+    def next_round(self, problem: Problem, state: Round, best: Probe) -> tuple[Round, jax.Array]:
         weight, search = self.search.update(state.search, state.weight, state.descent.won[None])
         return Round(self._begin(problem), weight, search, state.number + 1), state.number + 1 >= self.search.rounds
 
@@ -87,5 +86,20 @@ class Lbfgs(Baseline):
 
 
 def lbfgs(*, rounds: int = 12, steps: int = 60, memory: int = 10, probabilities: bool = False) -> Attack:
-    """L-BFGS in L2, with `rounds` of bisection on c and at most `steps` passes in each."""
+    """Box-constrained L-BFGS in L2.
+
+    Args:
+        rounds: Of bisection on c.
+        steps: The most passes in one round.
+        memory: How many past steps shape each new one.
+        probabilities: Differentiate the float32 softmax, as the paper's version did, in place of the logits.
+
+    Returns:
+        The attack.
+
+    Example:
+        >>> attack = cw.baselines.lbfgs()
+        >>> round(float(attack(lambda x: 2 * x, np.float32([[0.7, 0.3]])).distance[0]), 1)
+        0.3
+    """
     return Lbfgs(probabilities, bisection(rounds), require_count("steps", steps), require_count("memory", memory))

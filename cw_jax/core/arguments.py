@@ -4,14 +4,17 @@ import numbers
 from collections.abc import Collection
 from typing import Any, TypeVar
 
+import chex
 import jax
 import numpy as np
+
+from cw_jax._jaxpr.context import is_traced
 
 Value = TypeVar("Value")
 
 
 def require_count(name: str, value: Any, least: int = 1) -> Any:
-    if isinstance(value, jax.core.Tracer):
+    if is_traced(value):
         return value
     number = value.item() if getattr(value, "shape", None) == () else value
     if not (isinstance(number, numbers.Integral) and least <= int(number) < 2**31):
@@ -20,7 +23,7 @@ def require_count(name: str, value: Any, least: int = 1) -> Any:
 
 
 def require_range(name: str, value: Any, above: float, below: float = np.inf) -> Any:
-    if isinstance(value, jax.core.Tracer):
+    if is_traced(value):
         return value
     array = np.asarray(value)
     if not (array.size and array.dtype.kind in "iuf" and np.all((array > above) & (array < below))):
@@ -32,3 +35,15 @@ def require_choice(name: str, value: Value, choices: Collection[Value]) -> Value
     if value not in tuple(choices):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
     return value
+
+
+def require_like(rule: str, got: chex.ArrayTree, wanted: chex.ArrayTree) -> None:
+    """Check what a user's part returned, against a pytree of the right shapes."""
+    got, wanted = (
+        jax.tree.map(lambda leaf: np.broadcast_to(0, getattr(leaf, "shape", ())), tree) for tree in (got, wanted)
+    )
+    try:
+        chex.assert_trees_all_equal_shapes(got, wanted)
+    except AssertionError:
+        got, wanted = jax.tree.map(np.shape, (got, wanted))
+        raise ValueError(f"{rule}, of shape {wanted}; got {got}.") from None

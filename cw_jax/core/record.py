@@ -6,44 +6,30 @@ import importlib.metadata
 import re
 from typing import Any
 
-import jax
+import chex
 import numpy as np
 
-from cw_jax.core.threat import Inputs, Threat
+from cw_jax import norms
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Record:
-    """The attack and its settings in words, the threat model and key as the attack's own arguments, and versions."""
+    """The attack and its settings in words, the threat model and key as its arguments, and where it ran."""
 
     attack: str
-    low: Any
-    high: Any
-    levels: Any
-    confidence: Any
-    mask: Any
+    low: chex.Array
+    high: chex.Array
+    levels: chex.Array | None
+    confidence: chex.Array
+    mask: chex.Array | None
     channel_axis: int | None
-    key: Any  # Its raw data, which `jax.random.wrap_key_data` turns back into a key.
+    key: chex.Array  # Its raw data, which `jax.random.wrap_key_data` turns back into a key.
     versions: dict[str, str]
-
-    @classmethod
-    def of(cls, attack: object, threat: Threat, inputs: Inputs, key: jax.Array) -> "Record":
-        levels = None if threat.intervals is None else threat.intervals + 1
-        axis = None if threat.channel_axis is None else threat.channel_axis + 1
-        key_data = jax.random.key_data(key)
-        return cls(
-            describe(attack),
-            threat.low,
-            threat.high,
-            levels,
-            inputs.confidence,
-            inputs.mask,
-            axis,
-            key_data,
-            versions(),
-        )
+    device: str
+    precision: str
+    advice: str  # What to change if an input was not fooled.
 
 
 def describe(part: Any) -> str:
@@ -51,7 +37,9 @@ def describe(part: Any) -> str:
     if dataclasses.is_dataclass(part) and type(part).__dict__.get("__str__"):
         return str(part)
     if dataclasses.is_dataclass(part):
-        settings = (f"{field.name}={describe(getattr(part, field.name))}" for field in dataclasses.fields(part))
+        # The result names a built-in norm itself.
+        values = {field.name: getattr(part, field.name) for field in dataclasses.fields(part)}
+        settings = (f"{name}={describe(value)}" for name, value in values.items() if not norms.is_built_in(value))
         return f"{type(part).__name__}({', '.join(settings)})"
     if isinstance(part, tuple):
         return f"{type(part).__name__}({', '.join(map(describe, part))})"

@@ -1,18 +1,31 @@
 """What an attack returns."""
 
+import dataclasses
 import enum
+import functools
 from typing import Any
 
+import chex
 import jax
 import numpy as np
-from flax import struct
 
 from cw_jax import norms
+from cw_jax._jaxpr.context import is_traced
 from cw_jax.core.record import Record
+
+NOTABLE_ALLOWANCE = 0.02
 
 
 class Status(enum.IntEnum):
-    """How the attack on one input ended. Compare with `result.status`."""
+    """How the attack on one input ended. Compare with `result.status`.
+
+    Attributes:
+        FOUND: An adversarial example was found.
+        ALREADY: The input met the goal unchanged.
+        NOT_FOUND: None was found, which is no proof that none exists.
+        NON_FINITE: None was found, and the model gave NaN or infinity.
+        INVALID: The input, its label or the model breaks a rule. `cw.run` raises an error that names it.
+    """
 
     FOUND = 0
     ALREADY = 1
@@ -26,12 +39,19 @@ MEANINGS = {
     Status.ALREADY: "already met the goal",
     Status.NOT_FOUND: "not found (no proof that none exists)",
     Status.NON_FINITE: "non-finite logits or gradients (no evidence of robustness)",
-    Status.INVALID: "invalid (cw.run names the cause)",
+    Status.INVALID: "invalid (cw.run on those inputs names the cause)",
 }
 
 
-class Result(struct.PyTreeNode):
-    """One row per input.
+FIELDS = ("x", "success", "status", "distance", "prediction", "margin", "label", "passes", "allowance")
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=FIELDS, meta_fields=("norm", "targeted"), drop_fields=("record",)
+)
+@dataclasses.dataclass(frozen=True, repr=False)
+class Result:
+    """What an attack found: a frozen pytree with one row for each input.
 
     Attributes:
         x: The closest adversarial input found, or the input itself where there is none.
@@ -42,32 +62,32 @@ class Result(struct.PyTreeNode):
         margin: The attacker's lead in logits at `x`; positive when the model is fooled.
         label: The class left, or aimed at if `targeted`.
         passes: Model evaluations spent on this input.
+        allowance: The share of the margin to be gained that is there only to outlast the model's rounding. The
+            distance is too large by about this share.
+        norm: The norm's name.
+        targeted: Whether `label` is a class to reach.
+        record: How this was obtained. It is no part of the pytree, so `jit`, `vmap` and `tree.map` leave it behind.
     """
 
-    x: Any
-    success: Any
-    status: Any
-    distance: Any
-    prediction: Any
-    margin: Any
-    label: Any
-    passes: Any
-    norm: str = struct.field(pytree_node=False)
-    targeted: bool = struct.field(pytree_node=False)
+    x: chex.Array
+    success: chex.Array
+    status: chex.Array
+    distance: chex.Array
+    prediction: chex.Array
+    margin: chex.Array
+    label: chex.Array
+    passes: chex.Array
+    allowance: chex.Array
+    norm: str
+    targeted: bool
+    record: Record | None = None
 
-    @property
-    def record(self) -> Record | None:
-        """How this was obtained. It is no part of the pytree, so `jit`, `vmap` and `tree.map` leave it behind."""
-        return self.__dict__.get("_record")
-
-    def with_record(self, record: Record | None) -> "Result":
-        result = self.replace()
-        object.__setattr__(result, "_record", record)
-        return result
+    def replace(self, **changes: Any) -> "Result":
+        return dataclasses.replace(self, **changes)
 
     def __repr__(self) -> str:
-        title = f"{'Targeted' if self.targeted else 'Untargeted'} {norms.NAMES[self.norm]} result"
-        if isinstance(self.status, jax.core.Tracer) or not isinstance(self.status, jax.Array | np.ndarray | np.generic):
+        title = f"{'Targeted' if self.targeted else 'Untargeted'} {norms.title(self.norm)} result"
+        if is_traced(self.status) or not isinstance(self.status, jax.Array | np.ndarray | np.generic):
             return title
         status, distance = np.asarray(self.status), np.asarray(self.distance)
         if status.size == 0:
@@ -80,4 +100,19 @@ class Result(struct.PyTreeNode):
                     found = distance[rows]
                     lines[-1] += f": mean distance {found.mean():.4g}, median {np.median(found):.4g}, "
                     lines[-1] += f"from {found.min():.4g} to {found.max():.4g}"
+                if kind == Status.NOT_FOUND and self.record and self.record.advice:
+                    lines[-1] += f". {self.record.advice}"
+        if note := rounding_note(self):
+            lines.append(f"  {note}")
         return "\n".join(lines)
+
+
+def rounding_note(result: Result) -> str:
+    """Says where the allowance for rounding has made distances notably larger."""
+    allowance = np.asarray(result.allowance)
+    if not (notable := (allowance > NOTABLE_ALLOWANCE) & (np.asarray(result.status) <= Status.NOT_FOUND)).any():
+        return ""
+    return (
+        f"For {notable.sum()} of {notable.size} inputs, the allowance for the model's rounding makes up about "
+        f"{np.median(allowance[notable]):.0%} of the distance."
+    )

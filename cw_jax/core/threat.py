@@ -1,35 +1,44 @@
 """The arguments of an attack call, brought into one form: the inputs, and what may be done to them."""
 
-from typing import Any
-
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from numpy.typing import ArrayLike
 
+from cw_jax._jaxpr.context import is_traced
 from cw_jax.core.arguments import require_count
+from cw_jax.goals import Goal
 
+Bounds = tuple[ArrayLike, ArrayLike]
+
+COARSEST = 0.01  # Of a feature's range: the most that float32 may round a float64 input by.
 LATTICE_TOLERANCE = 0.01  # Of one level: far above float rounding, far below any real offset.
 
 
 class Inputs(struct.PyTreeNode):
     """What differs between rows. `label` is None where the goal is to leave the model's own prediction."""
 
-    x: Any
-    label: Any
-    confidence: Any
-    mask: Any
+    x: chex.Array
+    label: chex.Array
+    confidence: chex.Array
+    mask: chex.Array
 
 
 class Threat(struct.PyTreeNode):
-    """What all rows share. `intervals` is one less than the number of levels, and None off a lattice."""
+    """What all rows share."""
 
-    low: Any
-    high: Any
-    intervals: Any
-    targeted: bool = struct.field(pytree_node=False)
-    channel_axis: int | None = struct.field(pytree_node=False)
+    low: chex.Array
+    high: chex.Array
+    intervals: chex.Array  # One less than the number of levels, and None off a lattice.
+    goal: Goal  # With no label or confidence.
     dtype: np.dtype = struct.field(pytree_node=False)
+    narrowed: bool = struct.field(pytree_node=False)  # The user's x is float64, and JAX holds it as float32.
+
+    @property
+    def integer(self) -> bool:
+        return bool(jnp.issubdtype(self.dtype, jnp.integer))
 
     @property
     def work_dtype(self) -> np.dtype:
@@ -37,30 +46,41 @@ class Threat(struct.PyTreeNode):
 
     @property
     def model_dtype(self) -> np.dtype:
-        return self.dtype if jnp.issubdtype(self.dtype, jnp.floating) else self.work_dtype
+        return self.work_dtype if self.integer else self.dtype
 
     @property
     def example(self) -> jax.ShapeDtypeStruct:
         """One input, as the model receives it."""
         return jax.ShapeDtypeStruct(self.low.shape, self.model_dtype)
 
-    def outside(self, x: Any) -> Any:
+    def outside(self, x: chex.Array) -> chex.Array:
         """Values that break the bounds. Like the next two, this works on NumPy arrays without touching JAX."""
         # A value on a bound may have been rounded outward where the bound was rounded inward.
-        slack = float(jnp.finfo(self.model_dtype).eps) * abs(x) * (self.dtype == self.model_dtype)
+        slack = float(jnp.finfo(self.model_dtype).eps) * abs(x) * (not self.integer)
         return ~((x + slack >= self.low) & (x - slack <= self.high) & (abs(x) < np.inf))
 
-    def level(self, x: Any) -> Any:
+    def level(self, x: chex.Array) -> chex.Array:
         """Position on the lattice, counted from the low bound."""
-        return (x - self.low) * self.intervals / (self.high - self.low + (self.high == self.low))
+        return (x - self.low) / ((self.high - self.low + (self.high == self.low)) / self.intervals)
 
-    def off_lattice(self, x: Any) -> Any:
+    def off_lattice(self, x: chex.Array) -> chex.Array:
         spacing = float(jnp.finfo(self.model_dtype).eps) * (abs(x) + abs(self.low))
         tolerance = LATTICE_TOLERANCE + self.level(self.low + spacing) + 4e-7 * self.intervals
         return ~(abs(self.level(x) - self.level(x).round()) <= tolerance)
 
+    def sample(self, x: chex.Array) -> np.ndarray | None:
+        """One input that is inside the bounds, if they and the batch are concrete."""
+        if is_traced(self) or not isinstance(x, np.ndarray) or len(x) == 0:
+            return None
+        return np.clip(np.nan_to_num(np.asarray(x[0], self.work_dtype)), np.asarray(self.low), np.asarray(self.high))
 
-def as_array(value: Any) -> Any:
+    def returned(self, point: jax.Array) -> jax.Array:
+        """The point as the user gets it back."""
+        # Without the barrier, XLA may drop a cast that is followed by a cast back.
+        return jax.lax.optimization_barrier((jnp.round(point) if self.integer else point).astype(self.dtype))
+
+
+def as_array(value: ArrayLike) -> chex.Array:
     """NumPy for host data, so that describing a call compiles nothing and copies no large array."""
     if isinstance(value, jax.Array):
         return value
@@ -68,8 +88,8 @@ def as_array(value: Any) -> Any:
     return jnp.asarray(value) if traced else np.asarray(value)
 
 
-def as_batch(x: Any) -> Any:
-    x = as_array(x)
+def as_batch(values: ArrayLike) -> chex.Array:
+    x = as_array(values)
     if not (jnp.issubdtype(x.dtype, jnp.floating) or jnp.issubdtype(x.dtype, jnp.integer)):
         raise TypeError(f"x must hold floats or integers; got {x.dtype}.")
     if x.ndim == 0 or 0 in x.shape[1:]:
@@ -77,36 +97,54 @@ def as_batch(x: Any) -> Any:
     return x
 
 
-def describe_threat(x: Any, bounds: Any, levels: Any, targeted: bool, channel_axis: Any, norm: str) -> Threat:
+def describe_threat(x: chex.Array, bounds: Bounds | None, levels: int | None, goal: Goal) -> Threat:
     dtype = np.dtype(jax.dtypes.canonicalize_dtype(x.dtype))
     if bounds is None:
         bounds = (0, 255) if dtype == np.uint8 else (0, 1)
     if not hasattr(bounds, "__len__") or len(bounds) != 2:
         raise ValueError(f"bounds must be a pair (low, high); got {bounds!r}.")
     low, high = (_broadcast("bounds", bound, x.shape[1:], "one input") for bound in bounds)
+    if (narrowed := x.dtype == np.float64 != dtype) and not is_traced((low, high)):
+        _require_resolution(np.asarray(low, np.float64), np.asarray(high, np.float64))
     low, high = _representable(low, high, dtype)
     intervals = None
     if levels is not None:
         intervals = as_array(require_count("levels", levels, least=2) - 1).astype(low.dtype)
     elif jnp.issubdtype(dtype, jnp.integer):
         intervals = high - low + (high == low)
-    return Threat(low, high, intervals, targeted, _channel_axis(channel_axis, x.shape, norm), dtype)
+    return Threat(low, high, intervals, goal, dtype, narrowed)
 
 
-def describe_inputs(x: Any, labels: Any, confidence: Any, mask: Any, threat: Threat, classes: int) -> Inputs:
+def describe_inputs(
+    x: chex.Array,
+    labels: ArrayLike | None,
+    confidence: ArrayLike,
+    mask: ArrayLike | None,
+    threat: Threat,
+    output_shape: tuple[int, ...],
+) -> Inputs:
     if labels is not None:
-        labels = _class_indices("targets" if threat.targeted else "labels", as_array(labels), len(x), classes)
+        labels = threat.goal.read_labels(as_array(labels), len(x), output_shape)
     confidence = _broadcast("confidence", confidence, (len(x),), "the number of inputs").astype(threat.work_dtype)
     if mask is not None:
         mask = _broadcast("mask", as_array(mask).astype(bool), x.shape, "x")
     return Inputs(x, labels, confidence, mask)
 
 
+def _require_resolution(low: np.ndarray, high: np.ndarray) -> None:
+    nearest_zero = np.abs(np.clip(0, low, high))
+    if (coarse := (high > low) & (nearest_zero * np.finfo(np.float32).eps > COARSEST * (high - low))).any():
+        raise ValueError(
+            f"JAX holds these float64 inputs as float32, which is too coarse for so narrow a range near "
+            f'{low[coarse][0]:g}. Subtract the offset, or call jax.config.update("jax_enable_x64", True).'
+        )
+
+
 def _work_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float64 if dtype == np.float64 else np.float32)
 
 
-def _broadcast(name: str, value: Any, shape: tuple[int, ...], against: str) -> Any:
+def _broadcast(name: str, value: chex.Array, shape: tuple[int, ...], against: str) -> chex.Array:
     value = as_array(value)
     if value.dtype.kind in "OSU":
         raise TypeError(f"{name} must hold numbers; got {value!r}.")
@@ -117,7 +155,7 @@ def _broadcast(name: str, value: Any, shape: tuple[int, ...], against: str) -> A
     return value.__array_namespace__().broadcast_to(value, shape)
 
 
-def _representable(low: Any, high: Any, dtype: np.dtype) -> tuple[Any, Any]:
+def _representable(low: chex.Array, high: chex.Array, dtype: np.dtype) -> tuple[chex.Array, chex.Array]:
     """The bounds rounded inward to values of the input's dtype, so that no result can fall outside them."""
     xp, work = jnp if isinstance(low, jax.Array) or isinstance(high, jax.Array) else np, _work_dtype(dtype)
     if jnp.issubdtype(dtype, jnp.integer):
@@ -125,7 +163,7 @@ def _representable(low: Any, high: Any, dtype: np.dtype) -> tuple[Any, Any]:
         least, most = max(np.iinfo(dtype).min, -(2**23)), min(np.iinfo(dtype).max, 2**23)
         return xp.clip(xp.ceil(low.astype(work)), least, most), xp.clip(xp.floor(high.astype(work)), least, most)
 
-    def inward(bound: Any, sign: int) -> Any:
+    def inward(bound: chex.Array, sign: int) -> chex.Array:
         nearest = bound.astype(dtype)
         beyond = (low < high) & (sign * nearest.astype(work) < sign * bound)
         return xp.where(beyond, xp.nextafter(nearest, xp.asarray(sign * np.inf, dtype)), nearest).astype(work)
@@ -133,26 +171,9 @@ def _representable(low: Any, high: Any, dtype: np.dtype) -> tuple[Any, Any]:
     return inward(low, 1), inward(high, -1)
 
 
-def _class_indices(name: str, labels: Any, count: int, classes: int) -> Any:
-    """Integer classes, with -1 for a row that names none."""
-    xp = labels.__array_namespace__()
-    if labels.dtype.kind in "OSU":
-        raise TypeError(f"{name} must be class indices or one-hot rows; got {labels.dtype} values.")
-    if labels.shape == (count, classes):
-        one_hot = ((labels == 1).sum(1) == 1) & ((labels == 0).sum(1) == classes - 1)
-        return xp.where(one_hot, labels.argmax(1), -1).astype(np.int32)
-    if labels.shape not in ((), (count,), (count, 1)):
-        raise ValueError(
-            f"{name} has shape {labels.shape}; for {count} inputs and {classes} classes it must be "
-            f"({count},), one-hot ({count}, {classes}), or a single class."
-        )
-    labels = xp.broadcast_to(labels.reshape(-1), (count,)).astype(np.float32)
-    return xp.where((labels == labels.round()) & (abs(labels) < 2**24), labels, -1).astype(np.int32)
-
-
-def _channel_axis(axis: Any, shape: tuple[int, ...], norm: str) -> int | None:
-    """The axis within one input."""
-    if axis is None or (axis == "auto" and (norm != "l0" or len(shape) < 4)):
+def find_channel_axis(axis: int | str | None, shape: tuple[int, ...], needed: bool) -> int | None:
+    """The axis within one input, given the user's argument and the shape of the batch."""
+    if axis is None or (axis == "auto" and (not needed or len(shape) < 4)):
         return None
     if axis == "auto":
         if shape[1] == shape[-1] == 1:

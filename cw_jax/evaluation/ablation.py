@@ -5,15 +5,18 @@ import inspect
 import itertools
 import math
 import numbers
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 import optax
+from numpy.typing import ArrayLike
 from tqdm.auto import tqdm
 
-from cw_jax import attacks, constraints
+from cw_jax import attacks, constraints, norms
+from cw_jax.core.arithmetic import take
 from cw_jax.core.record import captured, describe
 from cw_jax.core.result import Result, Status
 from cw_jax.evaluation.cases import CASES, target_cases
@@ -21,7 +24,12 @@ from cw_jax.evaluation.table import Table
 from cw_jax.execution.attack import Attack, Options
 from cw_jax.execution.checkpoint import Shared
 from cw_jax.execution.run import run
-from cw_jax.models.classifier import Model
+from cw_jax.models.batch import Model
+
+if TYPE_CHECKING:
+    import pandas
+
+Builder = Callable[..., Attack] | Attack
 
 RUN_SETTINGS = (*Options.__annotations__, "chunk_size")
 OPTIMIZER_WORDS = ("scale_by", "trace", "clip", "add_", "step_size")  # Enough to tell most apart.
@@ -35,10 +43,23 @@ class Ablation:
     table: Table
     summary: Table
 
-    def to_csv(self, path: Any = None) -> str:
+    def to_csv(self, path: str | os.PathLike[str] | None = None) -> str:
+        """The full table as CSV.
+
+        Args:
+            path: A file to write the text to, if any.
+
+        Returns:
+            The text.
+        """
         return self.table.to_csv(path)
 
-    def to_pandas(self) -> Any:
+    def to_pandas(self) -> "pandas.DataFrame":
+        """The full table, for pandas.
+
+        Returns:
+            A DataFrame.
+        """
         return self.table.to_pandas()
 
     def __repr__(self) -> str:
@@ -50,12 +71,12 @@ class Ablation:
 
 def ablate(
     model: Model,
-    x: Any,
-    labels: Any = None,
+    x: ArrayLike,
+    labels: ArrayLike | None = None,
     *,
-    attack: Callable[..., Attack] = attacks.l2,
+    attack: Builder | Sequence[Builder] | Mapping[str, Builder] = attacks.l2,
     cases: bool = False,
-    checkpoint: Any = None,
+    checkpoint: str | os.PathLike[str] | None = None,
     progress: bool = True,
     **settings: Any,
 ) -> Ablation:
@@ -67,26 +88,48 @@ def ablate(
         model: As for an attack.
         x: A batch of inputs.
         labels: Their classes.
-        attack: The function that builds the attack.
+        attack: An attack, or the function or class that builds one; or several, as one more axis. Each builder gets
+            the settings that it takes.
         cases: Try every target, and report the best, average and worst case. Otherwise the one case is "untargeted",
             or "targeted" if `targets` are given.
         checkpoint: A folder that keeps finished work. The grid may grow between calls.
         progress: Whether to show a progress bar.
         **settings: For `attack`, such as objective, constraint, optimizer, search and steps, or for `cw.run`, such as
             confidence and levels. Lists given for `targets`, `bounds` and `mask` are values; vary those with a dict.
+
+    Returns:
+        A table of every input, and a summary, for each combination.
+
+    Example:
+        >>> both = {"ours": cw.attacks.minimal("l2", passes=100), "paper": cw.attacks.l2()}
+        >>> grid = cw.ablate(lambda x: 2 * x, np.float32([[0.7, 0.3]]), attack=both, confidence=[0, 0.3])
+        >>> grid.summary.where(attack="paper")["distance"].round(2)
+        array([0.28, 0.39])
     """
-    if isinstance(attack, Attack) or not callable(attack):
-        raise TypeError(f"attack must be a function that builds an attack, such as cw.attacks.l2; got {attack!r}.")
+    settings = {"attack": attack} | settings
     axes = {name: choices for name, value in settings.items() if (choices := _choices(name, value)) is not None}
     if (count := math.prod(map(len, axes.values()))) > MOST_SETTINGS:
         raise ValueError(f"The grid has {count:,} settings, and the limit is {MOST_SETTINGS:,}.")
     # Building every attack first finds a bad setting before hours have been spent on the others.
-    grid = []
+    grid, seen, builders = [], set(), list(axes.get("attack", {None: attack}).values())
+    if (
+        unused := set(settings)
+        - {"attack", *RUN_SETTINGS}
+        - {name for one in builders for name in _taken(one, settings)}
+    ):
+        raise TypeError(
+            f"No attack here takes the setting {min(unused)!r}. An attack that is built already takes none."
+        )
     for names in itertools.product(*axes.values()):
         cell = dict(zip(axes, names, strict=True))
         chosen = settings | {axis: axes[axis][name] for axis, name in cell.items()}
-        built = attack(**{name: value for name, value in chosen.items() if name not in RUN_SETTINGS})
-        grid.append((cell, built, {name: value for name, value in chosen.items() if name in RUN_SETTINGS}))
+        builder, taken = chosen["attack"], _taken(chosen["attack"], settings)
+        # An attack runs once along an axis that is not its own, and has no value in that column.
+        cell = {axis: name if axis in ("attack", *RUN_SETTINGS, *taken) else None for axis, name in cell.items()}
+        if (key := tuple(cell.values())) not in seen:
+            seen.add(key)
+            built = builder if isinstance(builder, Attack) else builder(**{name: chosen[name] for name in taken})
+            grid.append((cell, built, {name: value for name, value in chosen.items() if name in RUN_SETTINGS}))
 
     def attacked(built: Attack, options: dict[str, Any]) -> dict[str, Result]:
         options |= {"progress": False, "checkpoint": Shared.of(checkpoint)}
@@ -109,12 +152,25 @@ def ablate(
     return Ablation(Table(rows), Table(summary))
 
 
-def summarise(result: Result, rows: Any = slice(None)) -> dict[str, Any]:
+def _taken(builder: Builder, settings: Mapping[str, object]) -> list[str]:
+    """The settings that go to this builder."""
+    if isinstance(builder, Attack):
+        return []
+    if not callable(builder):
+        raise TypeError(
+            f"attack must be an attack or a function that builds one, such as cw.attacks.l2; got {builder!r}."
+        )
+    parameters = inspect.signature(builder).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return [name for name in settings if name not in ("attack", *RUN_SETTINGS) and (takes_any or name in parameters)]
+
+
+def summarise(result: Result, rows: np.ndarray | slice = slice(None)) -> dict[str, Any]:
     """The success rate, and the mean distance of the successes with its standard error.
 
     As in the paper, an input that already meets its goal is a success at distance 0.
     """
-    result = jax.tree.map(lambda leaf: leaf[rows], result)
+    result = take(result, rows)
     found = np.asarray(result.distance, float)[result.success]
     return {
         "inputs": len(result.success),
@@ -153,8 +209,10 @@ def _choices(name: str, value: Any) -> dict[Any, Any] | None:
 def _name(value: Any) -> Any:
     if value is None or isinstance(value, str | numbers.Number):
         return value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, norms.Norm) and norms.is_built_in(value):
+        return value.name
     if isinstance(value, constraints.Constraint):
         return next((name for name, known in vars(constraints).items() if known is value), describe(value))
     if isinstance(value, optax.GradientTransformation):
         return ", ".join(word for word in captured(value.update) if word.startswith(OPTIMIZER_WORDS))
-    return value.__name__ if inspect.isfunction(value) else describe(value)
+    return value.__name__ if inspect.isfunction(value) or inspect.isclass(value) else describe(value)

@@ -6,21 +6,18 @@ Failure" (2022).
 
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from cw_jax import norms
 from cw_jax.attacks import minimal
-from cw_jax.core.problem import Problem, Setting
-from cw_jax.core.result import Result, Status
-from cw_jax.core.threat import Inputs
+from cw_jax.core.result import Result, Status, rounding_note
 from cw_jax.evaluation.line_search import LineSearch
 from cw_jax.evaluation.study import Study, merged
-from cw_jax.models.classifier import Classifier, Model
+from cw_jax.execution.checks import units_warning
+from cw_jax.norms import Norm
 
 SAMPLE = 32
 LONGER_SAMPLE = 16
-RETRACES = 3  # Two draws of faint noise can agree by chance.
 NOTABLE_SHARE = 0.1  # Of a sample; one odd input is no pattern.
 NOTABLE_GAIN = 0.05
 MASKING = "This is gradient masking. Give the attack a smooth gradient with cw.models.bpda, and evaluate again."
@@ -30,6 +27,24 @@ class Sign(NamedTuple):
     name: str
     finding: str
     remedy: str
+
+
+def require_units(study: Study, correct: np.ndarray) -> None:
+    """A ReLU net trained on [0, 1] stays accurate on 0 to 255, where it then looks robust."""
+    x, labels = study.inputs.x, study.inputs.label
+    if x.dtype != np.uint8 or study.settings.get("bounds") is not None:
+        return
+    scaled = study.answers(x / np.float32(255)).correct
+    if scaled.mean() < correct.mean() - NOTABLE_GAIN:
+        return
+    # A model that wants 0 to 255 sees black images there, so their class is no evidence.
+    evidence = scaled[labels != study.answers(np.zeros_like(x)).prediction]
+    if evidence.size and evidence.mean() > 0.5:
+        raise ValueError(
+            f"The inputs are uint8, from 0 to 255, but the model is as accurate on x / 255 ({scaled.mean():.0%}, "
+            f"against {correct.mean():.0%}), so it probably takes inputs in [0, 1]. If so, pass x / 255 with "
+            "levels=256, as the command line does. If it does take 0 to 255, say so with bounds=(0, 255)."
+        )
 
 
 def model_signs(study: Study, correct: np.ndarray) -> list[Sign]:
@@ -45,13 +60,12 @@ def model_signs(study: Study, correct: np.ndarray) -> list[Sign]:
                 "Check the inputs' scale, normalisation and channel order, and the class indices.",
             )
         )
-    rows = _spread(np.flatnonzero(correct), SAMPLE)
+    if warning := units_warning(setting.threat, study.inputs.x):
+        signs.append(Sign("units", warning, "Until then, distances may be far too large."))
+    rows = _spread(np.flatnonzero(correct >= 0.5), SAMPLE)
     if len(rows) == 0:
         return signs
-    sample = jax.tree.map(lambda leaf: leaf[rows], study.inputs)
-    flat = np.array(
-        [_is_flat(setting, jax.tree.map(lambda leaf, row=row: leaf[row], sample)) for row in range(len(rows))]
-    )
+    flat = study.flat(rows)
     if flat.mean() >= NOTABLE_SHARE:
         finding = f"The gradient is zero at {flat.sum()} of {len(rows)} inputs checked."
         signs.append(
@@ -61,20 +75,14 @@ def model_signs(study: Study, correct: np.ndarray) -> list[Sign]:
                 "Return logits, not probabilities, and wrap any step without a gradient in cw.models.bpda.",
             )
         )
-    if any(_changes_when_retraced(study, rows) for _ in range(RETRACES)):
-        signs.append(
-            Sign(
-                "random output",
-                "The model's output changes from call to call.",
-                "Pass it a key and wrap it in cw.models.eot.",
-            )
-        )
     return signs
 
 
-def attack_signs(study: Study, result: Result, passes: int, surrogate: Model | None) -> tuple[Result, list[Sign]]:
+def attack_signs(
+    study: Study, norm: Norm, result: Result, passes: int, surrogate: Study | None
+) -> tuple[Result, list[Sign]]:
     """Challenge one norm's result on a sample. Whatever beats it is kept."""
-    signs, norm, name = [], result.norm, norms.NAMES[result.norm]
+    signs, name = [], norms.title(result.norm)
     attacked = np.flatnonzero(result.status != Status.ALREADY)
     for status, title, what, remedy in (
         (
@@ -91,13 +99,17 @@ def attack_signs(study: Study, result: Result, passes: int, surrogate: Model | N
         ),
         (
             Status.INVALID,
-            "unrepeatable output",
-            "gave other logits when checked, and are not counted as robust",
-            "Make the model deterministic, or wrap it in cw.models.eot.",
+            "invalid inputs",
+            "could not be judged, and are not counted as robust",
+            "cw.run on those inputs names the cause, which is usually a model whose output does not repeat.",
         ),
     ):
         if count := np.sum(result.status == status):
             signs.append(Sign(title, f"{name}: {count} of {len(attacked)} inputs {what}.", remedy))
+    if note := rounding_note(result):
+        signs.append(
+            Sign("coarse rounding", f"{name}: {note}", "Run the model in float32, with its inputs centred on 0.")
+        )
     if len(attacked) == 0:
         return result, signs
 
@@ -108,7 +120,7 @@ def attack_signs(study: Study, result: Result, passes: int, surrogate: Model | N
         "Noise or a line search": LineSearch(study.inputs.x[guides].astype(work), result.label[guides], 1.0, 3, norm)
     }
     if surrogate is not None:
-        crafted = study._replace(model=surrogate).attack(minimal(norm, passes=passes), rows, progress=False)
+        crafted = surrogate.attack(minimal(norm, passes=passes), rows, progress=False)
         rivals["Transfer from the surrogate"] = LineSearch(
             crafted.x.astype(work), np.full_like(crafted.label, -1), 4.0, 0, norm
         )
@@ -132,19 +144,6 @@ def attack_signs(study: Study, result: Result, passes: int, surrogate: Model | N
         finding = f"{name}: three times the passes cut the distances of {found.sum()} inputs by {gain:.0%}."
         signs.append(Sign("still falling", finding, f"Raise passes above {passes}."))
     return merged(result, longer, rows), signs
-
-
-def _changes_when_retraced(study: Study, rows: np.ndarray) -> bool:
-    model = Classifier.of(study.model, study.setting.threat.example)
-    first, second = (
-        one.outputs(rows).logits for one in (study, study._replace(setting=study.setting.replace(model=model)))
-    )
-    return not np.allclose(first, second, rtol=0, atol=1e-5 * np.ptp(first[np.isfinite(first)]), equal_nan=True)
-
-
-@jax.jit
-def _is_flat(setting: Setting, row: Inputs) -> jax.Array:
-    return ~Problem.pose(setting, row).clean.gradient.any()
 
 
 def _spread(rows: np.ndarray, count: int) -> np.ndarray:

@@ -1,18 +1,23 @@
 """What an evaluation found, as numbers."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from statistics import NormalDist
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
-from cw_jax import norms
 from cw_jax.core.arguments import require_choice, require_range
 from cw_jax.core.result import Result, Status
 from cw_jax.evaluation.diagnostics import Sign
+from cw_jax.execution.blocks import blocks
+from cw_jax.norms import Norm, is_built_in, title
+
+BUDGET_SLACK = 1e-5  # A distance of 8/255 may be a few roundings above the budget 8/255.
 
 
 class Accuracy(NamedTuple):
@@ -38,7 +43,8 @@ class Findings:
     """`results` holds the closest example for each input, by norm. Every distance is an upper bound."""
 
     x: np.ndarray
-    correct: np.ndarray
+    correct: np.ndarray  # For a random model, the share of draws that are.
+    norms: dict[str, Norm]
     results: dict[str, Result]
     warnings: list[Sign]
     class_names: Sequence[str] | None = None
@@ -46,25 +52,43 @@ class Findings:
 
     @property
     def clean_accuracy(self) -> float:
+        """The share of the inputs that the model accepts and classifies correctly, on average over its draws."""
         return float(self.correct.mean())
 
-    @property
+    @functools.cached_property
     def distances(self) -> dict[str, np.ndarray]:
-        return {norm: result.distance for norm, result in self.results.items()}
+        """For each norm, each input's distance. With `levels` it is counted in whole levels, however `x` is rounded."""
+        return {name: _in_whole_levels(self.x, result, self.norms[name]) for name, result in self.results.items()}
 
     def robust_accuracy(self, norm: str, budget: float, level: float = 0.95) -> Accuracy:
-        """The share of inputs that are classified correctly and have no known example within `budget`."""
-        result = self.results[require_choice("norm", norm, self.results)]
+        """The accuracy under attack: inputs with a known example within `budget` count as wrong.
+
+        Args:
+            norm: The name of one of the norms evaluated.
+            budget: In the input's units.
+            level: Of the confidence interval.
+
+        Returns:
+            The `value`, and Wilson's interval from `low` to `high`. `cw.evaluate` has an example.
+        """
+        require_choice("norm", norm, self.results)
         if not budget >= 0:
             raise ValueError(f"budget must be at least 0; got {budget}.")
-        # A distance of 8/255 may be a rounding above the budget 8/255.
-        holds = (result.status == Status.NOT_FOUND) | (result.success & (result.distance > budget * (1 + 1e-4)))
-        return Accuracy.of(self.correct & holds, require_range("level", level, 0, 1))
+        if self.x.dtype.kind in "iu" and 0 < budget < 1 and is_built_in(self.norms[norm]):
+            raise ValueError(
+                f"The inputs are whole numbers, so nothing can change within a budget of {budget:g}. Budgets are in "
+                "the inputs' own units: on uint8 images, 8/255 of the range is a budget of 8."
+            )
+        return self.accuracy_at(norm, budget, require_range("level", level, 0, 1))
+
+    def accuracy_at(self, norm: str, budget: float, level: float = 0.95) -> Accuracy:
+        result = self.results[norm]
+        beyond = self.distances[norm] > budget * (1 + BUDGET_SLACK)
+        return Accuracy.of(self.correct * ((result.status == Status.NOT_FOUND) | (result.success & beyond)), level)
 
     def median_distance(self, norm: str) -> float:
         """Over the correctly classified inputs that gave no numerical trouble. A failure counts as infinitely far."""
-        result = self.results[norm]
-        distances = result.distance[self.correct & (result.status <= Status.NOT_FOUND)]
+        distances = self.distances[norm][(self.correct >= 0.5) & (self.results[norm].status <= Status.NOT_FOUND)]
         return float(np.median(distances)) if distances.size else math.nan
 
     def budgets(self, norm: str) -> list[float]:
@@ -72,7 +96,8 @@ class Findings:
         found = self.results[norm].distance[self.results[norm].status == Status.FOUND]
         if found.size == 0:
             return [0.0]
-        ticks = MaxNLocator(6, steps=[1, 2, 5, 10], integer=norm == "l0").tick_values(0, found.max())
+        whole = self.norms[norm].counts_pixels or self.x.dtype.kind in "iu"
+        ticks = MaxNLocator(6, steps=[1, 2, 5, 10], integer=whole).tick_values(0, found.max())
         return [float(f"{tick:.6g}") for tick in ticks if tick >= 0]
 
     def closest_rows(self, norm: str, count: int = 8) -> np.ndarray:
@@ -90,8 +115,22 @@ class Findings:
                 f"{self.robust_accuracy(norm, budget).value:.1%} at {budget:g}" for budget in self.budgets(norm)[1:]
             )
             lines.append(
-                f"{norms.NAMES[norm]}: median distance {self.median_distance(norm):.4g}"
-                + (curve and f"; accuracy {curve}")
+                f"{title(norm)}: median distance {self.median_distance(norm):.4g}" + (curve and f"; accuracy {curve}")
             )
         warnings = [f"Warning, {sign.name}: {sign.finding} {sign.remedy}" for sign in self.warnings]
         return "\n".join(lines + (warnings or ["No problem detected by the checks. Distances are upper bounds."]))
+
+
+def _in_whole_levels(x: np.ndarray, result: Result, norm: Norm) -> np.ndarray:
+    """Data in float16, or saved to a few decimals, lies a little off its levels, and so do its distances."""
+    record, distance = result.record, result.distance.copy()
+    if record is None or record.levels is None or norm.counts_pixels or x.dtype.kind in "iu":
+        return distance
+    spacing = (record.high.astype(float) - record.low) / (record.levels - 1)
+    for first, block in blocks(x):
+        rows = slice(first, first + len(block))
+        delta = (
+            np.round((result.x[rows].astype(float) - block.astype(float)) / np.where(spacing > 0, spacing, 1)) * spacing
+        )
+        distance[rows] = np.where(result.success[rows], jax.vmap(norm.distance)(delta.astype(distance.dtype)), np.inf)
+    return distance

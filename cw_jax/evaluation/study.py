@@ -2,42 +2,65 @@
 
 from typing import Any, NamedTuple
 
+import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
-from cw_jax.core.layout import best_lanes
-from cw_jax.core.problem import Setting
+from cw_jax.core.arithmetic import take
+from cw_jax.core.engine import clean_pass
 from cw_jax.core.result import Result, Status
+from cw_jax.core.setting import Setting
 from cw_jax.core.threat import Inputs
-from cw_jax.execution.attack import Attack, Call, Options
+from cw_jax.execution import programs
+from cw_jax.execution.attack import Attack
+from cw_jax.execution.call import Call, Options
 from cw_jax.execution.checkpoint import Shared
-from cw_jax.execution.checks import check_inputs
-from cw_jax.execution.run import run
-from cw_jax.models.classifier import Model
-from cw_jax.models.judging import Outputs
+from cw_jax.execution.chunking import Chunking
+from cw_jax.execution.layout import Layout, best_lanes
+from cw_jax.execution.run import checked_call, run
+from cw_jax.models.batch import Model
+from cw_jax.models.judging import share_correct
+
+
+class Answers(NamedTuple):
+    """What the model says of some inputs."""
+
+    prediction: chex.Array  # The class of the mean logits.
+    refused: chex.Array  # Most draws reject the input, or the logits are NaN.
+    correct: chex.Array  # The share of draws that accept the input and give its label.
 
 
 class Study(NamedTuple):
-    model: Model
-    inputs: Inputs
-    setting: Setting
+    call: Call
     settings: dict[str, Any]  # For `run`.
 
     @classmethod
-    def of(cls, attack: Attack, model: Model, x: Any, labels: Any, settings: dict[str, Any]) -> "Study":
+    def of(
+        cls, attack: Attack, model: Model, x: ArrayLike, labels: ArrayLike | None, settings: dict[str, Any]
+    ) -> "Study":
         """Checks the call as `run` would for `attack`, before any work is done."""
         if "targets" in settings:
             raise TypeError("Give labels, the true classes, and not targets.")
         options: Any = {name: value for name, value in settings.items() if name in Options.__annotations__}
-        call = Call.on_host(attack, model, x, labels, options)
-        check_inputs(call.setting, call.inputs)
+        with jax.set_mesh(None):
+            call = checked_call(attack, model, x, labels, options)
         if len(call.inputs.x) == 0:
             raise ValueError("There are no inputs.")
-        return cls(model, call.inputs, call.setting, settings)
+        return cls(call, settings)
+
+    @property
+    def inputs(self) -> Inputs:
+        return self.call.inputs
+
+    @property
+    def setting(self) -> Setting:
+        return self.call.setting
 
     def attack(self, attack: Attack, rows: np.ndarray | slice = slice(None), **changes: Any) -> Result:
         """Run on these rows. `changes` override the settings; `targets` take the place of the labels."""
-        chosen = jax.tree.map(lambda leaf: leaf[rows], self.inputs)
+        chosen = take(self.inputs, rows)
         labels = None if "targets" in changes else chosen.label
         own = {
             "confidence": chosen.confidence,
@@ -45,33 +68,45 @@ class Study(NamedTuple):
             "checkpoint": Shared.of(self.settings.get("checkpoint")),
         }
         try:
-            return run(attack, self.model, chosen.x, labels, **self.settings | own | changes)
+            return run(attack, self.call.model, chosen.x, labels, **self.settings | own | changes)
         except KeyboardInterrupt:
             raise KeyboardInterrupt from None  # The rows that it names are not the caller's.
 
-    def outputs(self, rows: np.ndarray | slice = slice(None)) -> Outputs:
-        """The model's logits on these clean rows, and the share of draws that it accepts, averaged over draws."""
-        x = self.inputs.x[rows].astype(self.setting.threat.work_dtype)
-        size = min(best_lanes(self.setting.model, None), len(self.inputs.x))
-        blocks = [
-            _mean_outputs(self.setting, block) for block in np.resize(x, (-(-len(x) // size), size, *x.shape[1:]))
-        ]
-        return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(x)], *blocks)
+    def answers(self, x: np.ndarray | None = None) -> Answers:
+        """On the study's inputs, or on others in their place."""
+        call = self.call if x is None else self.call._replace(inputs=self.inputs.replace(x=x))
+        count = len(call.inputs.x)
+        layout = Layout(min(best_lanes(self.setting.model, None), count))
+        blocks = np.resize(np.arange(count), (-(-count // layout.slots), layout.slots))
+        with jax.set_mesh(None):
+            parts = [programs.bound(_answer, layout, self.setting, call.rows(block), block[:1])() for block in blocks]
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *parts)
 
-    def predictions(self) -> np.ndarray:
-        """The model's classes, with -1 where it rejects the input or gives NaN."""
-        logits, accepted = self.outputs()
-        refused = np.isnan(logits).any(1) | (accepted is not None and accepted < 0.5)
-        return np.where(refused, -1, np.argmax(np.asarray(logits), 1))
+    def flat(self, rows: np.ndarray) -> np.ndarray:
+        """Whether the gradient is zero at each of these inputs. This uses the program of the attack's clean pass."""
+        chunking, flat = Chunking.fit(self.call._replace(mesh=None), self.settings.get("chunk_size")), []
+        for chunk in chunking.split(rows):
+            assignment = chunking.layout.assign(len(chunk), chunking.size)
+            with jax.set_mesh(None):
+                inputs = jax.device_put((self.setting, self.call.rows(chunk[assignment.sources]), assignment.counts))
+                gradient = np.asarray(programs.bound(clean_pass, chunking.layout, *inputs)().clean.gradient)
+            flat += [not gradient[place].any() for place in assignment.places]
+        return np.array(flat)
 
     def random(self) -> np.random.Generator:
         return np.random.default_rng(np.asarray(jax.random.key_data(self.setting.key)))
 
 
-@jax.jit
-def _mean_outputs(setting: Setting, x: jax.Array) -> Outputs:
-    logits, acceptance = jax.vmap(lambda row: setting.model(row, setting.key))(x)
-    return Outputs(logits.mean(1), None if acceptance is None else (acceptance > 0).mean(1))
+def _answer(setting: Setting, inputs: Inputs, first: jax.Array, slots: int) -> Answers:
+    def answer(row: Inputs, number: jax.Array) -> Answers:
+        outputs = setting.model(row.x, setting.draw_key(number), verdict=True)
+        logits = outputs.logits.mean(0)
+        goal = setting.threat.goal.for_input(row.label, row.confidence, logits)
+        refused = jnp.isnan(logits).any() | (outputs.acceptance is not None and (outputs.acceptance > 0).mean() < 0.5)
+        return Answers(goal.prediction(logits), refused, share_correct(outputs, goal))
+
+    # Each input has draws of its own, so that the errors of their accuracies average out.
+    return jax.vmap(answer)(inputs, first + jnp.arange(slots))
 
 
 def merged(result: Result, other: Result, rows: np.ndarray | slice = slice(None)) -> Result:
@@ -86,4 +121,4 @@ def merged(result: Result, other: Result, rows: np.ndarray | slice = slice(None)
 
     passes = result.passes.copy()
     passes[rows] += other.passes
-    return jax.tree.map(choose, result, other).replace(passes=passes).with_record(result.record)
+    return jax.tree.map(choose, result, other).replace(passes=passes, record=result.record)

@@ -4,24 +4,25 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from cw_jax import attacks
 from cw_jax.evaluation.ablation import summarise
 from cw_jax.evaluation.study import Study
 from cw_jax.evaluation.table import Table
 from cw_jax.execution.attack import Attack
-from cw_jax.models.classifier import Model
+from cw_jax.models.batch import Model
 
 
 def transfer(
     source: Model,
     receivers: Model | Mapping[str, Model],
-    x: Any,
-    labels: Any,
+    x: ArrayLike,
+    labels: ArrayLike,
     *,
     confidences: Sequence[float] = (0, 10, 20, 30, 40),
     attack: Attack | None = None,
-    targets: Any = None,
+    targets: ArrayLike | None = None,
     **settings: Any,
 ) -> Table:
     """Craft targeted examples on `source` at each confidence κ, and try them on one receiver or a dict of them.
@@ -39,28 +40,37 @@ def transfer(
         attack: By default, `cw.attacks.l2()`.
         targets: By default, a random wrong class for each input.
         **settings: For `cw.run`.
+
+    Returns:
+        The table.
+
+    Example:
+        >>> def stricter(x):
+        ...     return 2 * x + np.float32([0.5, 0])
+        >>> cw.transfer(lambda x: 2 * x, stricter, np.float32([[0.7, 0.3]]), [0], confidences=[0, 1])["targeted"]
+        array([0., 1.])
     """
     if labels is None or "confidence" in settings:
         raise TypeError("transfer takes the true labels, and a list of confidences in place of confidence.")
     attack = attacks.l2() if attack is None else attack
     study = Study.of(attack, source, x, labels, settings)
-    labels, classes = study.inputs.label, study.setting.model.classes
+    own, classes = study.inputs.label, study.setting.model.classes
     named = receivers if isinstance(receivers, Mapping) else {"receiver": receivers}
     judges = {name: Study.of(attack, model, x, labels, settings) for name, model in named.items()}
     for name, judge in judges.items():
         if judge.setting.model.classes != classes:
             raise ValueError(f"The source has {classes} classes, but {name!r} has {judge.setting.model.classes}.")
-    correct = {name: judge.predictions() == labels for name, judge in judges.items()}
+    correct = {name: judge.answers().correct >= 0.5 for name, judge in judges.items()}
     if targets is None:
-        targets = (labels + study.random().integers(1, classes, len(labels))) % classes
+        targets = (own + study.random().integers(1, classes, len(own))) % classes
 
     rows = []
     for confidence in confidences:
         result = study.attack(attack, targets=targets, confidence=confidence)
         crafting = summarise(result)
         for name, judge in judges.items():
-            predicted, counted = judge._replace(inputs=judge.inputs.replace(x=result.x)).predictions(), correct[name]
-            fooled = result.success & (predicted != labels) & (predicted >= 0)
+            (predicted, refused, _), counted = judge.answers(result.x), correct[name]
+            fooled = result.success & (predicted != own) & ~refused
             rows.append(
                 {
                     "confidence": confidence,

@@ -3,21 +3,23 @@
 A row's result does not depend on its batch-mates, so attacking the missing rows completes the same run.
 """
 
+import contextlib
 import hashlib
 import os
+import warnings
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from typing import NamedTuple, Self
 
+import chex
 import jax
 import numpy as np
 
 from cw_jax._jaxpr.tracing import Traced
-from cw_jax.core.record import describe, describe_plainly
+from cw_jax.core.record import describe, describe_plainly, versions
 from cw_jax.core.result import Result
-from cw_jax.execution.attack import Call
 from cw_jax.execution.blocks import blocks
-from cw_jax.files import results
+from cw_jax.execution.call import Call
+from cw_jax.files import atomic, paths, results
 
 LOGIT_TOLERANCE, GRADIENT_TOLERANCE = 1e-2, 0.2  # Relative; wide enough for the rounding of another chunk size.
 
@@ -30,17 +32,27 @@ class Shared(str):
         return None if folder is None else cls(os.fspath(folder))
 
 
+class Behaviour(NamedTuple):
+    """Of the model on the first inputs. It identifies a model whose weights JAX cannot see, such as PyTorch's."""
+
+    logits: chex.Array
+    gradients: chex.Array
+
+
 class Checkpoint:
+    """A context in which this process alone writes to the folder."""
+
     def __init__(self, folder: str | os.PathLike[str], call: Call) -> None:
-        self.folder, self.call, setting = Path(folder).expanduser(), call, call.setting
+        self.folder, self.call, setting, threat = paths.expand(folder), call, call.setting, call.setting.threat
+        # Released checkpoints hold these digests, so the last two must stay as they are for a call that is the same.
         self.digests = {
             "model": _digest(repr(setting.model.draws), *_contents(setting.model)),
             "data": _digest(call.inputs.x, call.inputs.label),
             "settings": _digest(
                 describe(call.attack),
-                *_contents(call.method),
-                *jax.tree.leaves([call.attack, setting.threat]),
-                repr((setting.threat.targeted, setting.threat.channel_axis)),
+                *_contents((call.method, call.norm)),
+                *jax.tree.leaves([call.attack, threat.low, threat.high, threat.intervals]),
+                repr((threat.goal.targeted, call.channel_axis)),
                 call.inputs.confidence,
                 call.inputs.mask,
                 jax.random.key_data(setting.key),
@@ -48,21 +60,43 @@ class Checkpoint:
         }
         if isinstance(folder, Shared):
             self.folder /= f"run-{_digest(self.digests['data'], self.digests['settings'])[:16]}"
-        self.folder.mkdir(parents=True, exist_ok=True)
-        self.behaviour: dict[str, np.ndarray] = {}
+        self.behaviour, self.failed = Behaviour(None, None), False
 
-    def read(self, logits: np.ndarray, gradients: np.ndarray) -> Iterator[tuple[np.ndarray, Result]]:
-        """The saved rows. `logits` and `gradients` identify a model whose weights JAX cannot see, such as PyTorch's."""
-        self.behaviour = {"logits": logits, "gradients": gradients}
+    def __enter__(self) -> Self:
+        import filelock
+
+        atomic.require_writable(self.folder)
+        # Hosts of one run may share the folder.
+        self.lock = filelock.FileLock(self.folder / f"run-{jax.process_index()}.lock", blocking=False)
+        try:
+            self.lock.acquire()
+        except filelock.Timeout:
+            raise ValueError(f"Another run is using the checkpoint in {self.folder}. Choose another folder.") from None
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.lock.release()
+        with contextlib.suppress(OSError):
+            os.unlink(self.lock.lock_file)
+
+    def has_rows(self) -> bool:
+        return any(self.folder.glob("rows-*.npz"))
+
+    def read(self, behaviour: Behaviour) -> Iterator[tuple[np.ndarray, Result, bool]]:
+        """The indices and result in each file, and whether the same versions of this library and of JAX wrote it."""
+        self.behaviour = behaviour
         for path in sorted(self.folder.glob("rows-*.npz")):
             try:
-                result, saved = results.read(path, "rows", *self.digests, *self.behaviour)
+                result, saved = results.read(path, "rows", *self.digests, *Behaviour._fields)
             except ValueError:
                 continue  # Cut short by a crash or a copy. Its rows are attacked again.
-            others = [name for name, digest in self.digests.items() if saved[name] != digest]
+            same_release = result.record is not None and result.record.versions == versions()
+            # Another release traces the model in another way, so there only its behaviour can be compared.
+            compared = [name for name in self.digests if same_release or name != "model"]
+            others = [name for name in compared if saved[name] != self.digests[name]]
             if not others and not (
-                _close(saved["logits"], logits, LOGIT_TOLERANCE)
-                and _close(saved["gradients"], gradients, GRADIENT_TOLERANCE)
+                _close(saved["logits"], behaviour.logits, LOGIT_TOLERANCE)
+                and _close(saved["gradients"], behaviour.gradients, GRADIENT_TOLERANCE)
             ):
                 others = ["model"]
             if others:
@@ -70,14 +104,20 @@ class Checkpoint:
                     f"The checkpoint in {self.folder} is of another run: it differs in its {' and '.join(others)}. "
                     "A new version of JAX can cause this too. Choose another folder, or delete this one to start again."
                 )
-            yield saved["rows"], result
+            yield saved["rows"], result, same_release
 
     def write(self, rows: np.ndarray, result: Result) -> None:
-        path, result = self.folder / f"rows-{rows[0]:09}.npz", result.with_record(self.call.record(rows))
-        results.write(path, result, rows=rows, **self.digests, **self.behaviour)
+        """A write that fails loses nothing but the chance to resume, so the run goes on."""
+        path, result = self.folder / f"rows-{rows[0]:09}-{len(rows)}.npz", result.replace(record=self.call.record(rows))
+        try:
+            results.write(path, result, rows=rows, **self.digests, **self.behaviour._asdict())
+        except OSError as error:
+            if not self.failed:
+                warnings.warn(f"The run goes on, but its checkpoint cannot be written: {error}", stacklevel=1)
+            self.failed = True
 
 
-def _contents(tree: Any) -> Iterator[Any]:
+def _contents(tree: chex.ArrayTree) -> Iterator[chex.Array]:
     """The numbers and operations of each traced function, in a form that is the same in every process."""
     for node in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Traced)):
         if isinstance(node, Traced):
@@ -85,7 +125,7 @@ def _contents(tree: Any) -> Iterator[Any]:
             yield describe_plainly(node.program.fingerprint).encode()
 
 
-def _digest(*parts: Any) -> str:
+def _digest(*parts: chex.Array) -> str:
     digest = hashlib.sha256()
     for part in parts:
         if jax.dtypes.issubdtype(getattr(part, "dtype", int), jax.dtypes.prng_key):

@@ -1,53 +1,64 @@
-"""Errors for what a compiled attack could only report as `Status.INVALID`."""
+"""Errors and warnings that name the cause of what a compiled attack could only mark `Status.INVALID`, or not see."""
 
-from typing import Any
+import warnings
 
-import jax.numpy as jnp
+import chex
 import numpy as np
 
-from cw_jax.core.problem import Clean, Setting
-from cw_jax.core.result import Result, Status
+from cw_jax.core.clean import scale_limit
+from cw_jax.core.rows import Fault
+from cw_jax.core.setting import Setting
 from cw_jax.core.threat import Inputs, Threat
 from cw_jax.execution.blocks import blocks
 
+UNITS = (
+    "Every input lies in [0, 1], but the bounds are (0, {high:g}). If the model takes inputs in [0, 1], drop bounds; "
+    "if not, scale the inputs."
+)
+
 
 def check_inputs(setting: Setting, inputs: Inputs) -> None:
-    threat, classes = setting.threat, setting.model.classes
+    threat, shape = setting.threat, setting.model.output_shape
     _check_bounds(threat)
-    if inputs.label is not None and (bad := (inputs.label < 0) | (inputs.label >= classes)).any():
-        raise ValueError(
-            f"The {'target' if threat.targeted else 'label'} of row {bad.argmax()} is not one of the model's "
-            f"{classes} classes. Give whole numbers from 0 to {classes - 1}, or one-hot rows."
-        )
+    if inputs.label is not None and (bad := ~threat.goal.is_valid(inputs.label, shape)).any():
+        raise ValueError(threat.goal.label_error(bad.argmax(), shape))
     if (bad := ~(np.isfinite(inputs.confidence) & (inputs.confidence >= 0))).any():
         raise ValueError(f"confidence must be finite and at least 0; got {inputs.confidence[bad][0]}.")
     for first, block in blocks(inputs.x):
         _check_values(threat, block.astype(threat.work_dtype), first)
 
 
-def check_model(setting: Setting, clean: Clean, unattacked: Result) -> None:
-    """`unattacked` is the verdict on the clean inputs, which compares the model on a batch and on each row alone."""
-    if np.any(unattacked.status == Status.INVALID):
+def check_faults(faults: set[int], setting: Setting) -> None:
+    if Fault.PROBABILITIES in faults:
         raise ValueError(
-            "The model gives other logits for the same input in a batch than alone. Either it mixes the rows of a "
-            "batch (batch norm in training mode, or subtracting a batch mean): use fixed statistics. Or it is random "
-            "(live dropout): switch that off, or wrap it in cw.models.eot if the randomness is a defence."
+            "The model's outputs look like probabilities, from a softmax or a sigmoid, even at far corners of the "
+            "bounds. Their gradients vanish and would make the model look robust. Return the logits instead."
         )
-    # Logits can sum to 1 by chance, so look at some other point before refusing them.
-    if _like_probabilities(clean.logits) and _like_probabilities(_elsewhere(setting, clean)):
+    if Fault.UNREPEATABLE in faults:
         raise ValueError(
-            "The model's outputs are non-negative and sum to 1, like a softmax, whose gradients vanish and would "
-            "make it look robust. Return the logits instead."
+            "The model gives other logits for the same input in another call or another place in a batch. Either it "
+            "mixes the rows of a batch (batch norm in training mode, or subtracting a batch mean): use fixed "
+            "statistics. Or it is random (live dropout): switch that off, or wrap it in cw.models.eot if the "
+            "randomness is a defence."
+        )
+    if Fault.SCALE in faults:
+        limit = scale_limit(setting.threat.work_dtype)
+        raise ValueError(
+            f"The size of the inputs, or the slope of the logits, is outside the range from {1 / limit:g} to "
+            f"{limit:g}. Their squares would not fit in {setting.threat.work_dtype}. Rescale the inputs or the logits."
         )
 
 
-def _like_probabilities(outputs: Any) -> bool:
-    return bool(outputs.min() >= 0 and np.allclose(outputs.sum(-1), 1, atol=1e-5))
+def units_warning(threat: Threat, x: chex.Array) -> str | None:
+    image_bounds = np.all(threat.low == 0) and np.all(np.isin(threat.high, (255, 65535)))
+    if threat.integer or not image_bounds or any(block.max() > 1 for _, block in blocks(x)) or not np.any(x):
+        return None
+    return UNITS.format(high=threat.high.max())
 
 
-def _elsewhere(setting: Setting, clean: Clean) -> np.ndarray:
-    point = jnp.asarray(np.random.default_rng(0).uniform(clean.low[0], clean.high[0]))
-    return np.asarray(setting.model(point.astype(setting.threat.work_dtype), setting.key).logits)
+def warn_of_units(threat: Threat, x: chex.Array) -> None:
+    if warning := units_warning(threat, x):
+        warnings.warn(warning, stacklevel=4)
 
 
 def _check_bounds(threat: Threat) -> None:
@@ -57,7 +68,7 @@ def _check_bounds(threat: Threat) -> None:
         return
     if not np.isfinite(threat.high - threat.low).all():
         raise ValueError("levels needs finite bounds, to space the levels between.")
-    if threat.dtype != threat.model_dtype and np.any((threat.high - threat.low) % threat.intervals):
+    if threat.integer and np.any((threat.high - threat.low) % threat.intervals):
         raise ValueError(f"These bounds and levels give values between integers, which {threat.dtype} cannot hold.")
 
 

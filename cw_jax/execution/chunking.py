@@ -2,14 +2,14 @@
 
 import dataclasses
 import math
+import os
 
-import jax
 import numpy as np
 
-from cw_jax.core.layout import Deal, Layout, first_device, power_of_two
-from cw_jax.core.problem import Setting
-from cw_jax.core.threat import Inputs
-from cw_jax.execution.threads import cores
+from cw_jax.core.arithmetic import power_of_two
+from cw_jax.core.lanes import Lanes
+from cw_jax.execution.call import Call
+from cw_jax.execution.layout import Layout, arranged, best_lanes, first_device
 
 BLOCKS_PER_CHUNK = 32  # Inputs waiting for a slot keep the slots busy while quick inputs finish.
 CHUNK_VALUES = 2**24  # But no more of them than this many input values, over all lanes.
@@ -20,28 +20,33 @@ class Chunking:
     """Each of `workers` threads holds one chunk, which has `blocks` times the layout's slots on each shard."""
 
     layout: Layout
+    lanes: Lanes
     blocks: int
     workers: int
 
     @classmethod
-    def fit(cls, setting: Setting, lanes: int, count: int, limit: int | None = None) -> "Chunking":
-        """For `count` inputs of `lanes` lanes each, with at most `limit` of them in one core or device."""
-        layout = setting.layout
-        on_cpu = first_device(layout.mesh).platform == "cpu"
+    def fit(cls, call: Call, limit: int | None = None, *, whole: bool = False) -> "Chunking":
+        """With at most `limit` inputs in one core or device, or else with the `whole` call in one chunk."""
+        model, count, lanes = call.setting.model, len(call.inputs.x), call.method.lanes()
+        mesh = call.mesh and arranged(call.mesh, count, lanes if call.method.maps_lanes else 1)
+        layout, on_cpu = Layout(1, mesh), first_device(mesh).platform == "cpu"
+        capacity, own_lanes = best_lanes(model, mesh), math.ceil(lanes / layout.devices_per_input)
+        grouping, most_slots = Lanes(min(capacity, own_lanes), layout.devices_per_input), max(1, capacity // own_lanes)
+        if whole:
+            slots = min(most_slots, share := math.ceil(count / layout.shards))
+            return cls(Layout(slots, mesh), grouping, math.ceil(share / slots), 1)
+
         # XLA gains little from threads within one small convolution, so each core gets inputs of its own.
         # A model that runs in a callback, as PyTorch's do, has its own threads.
-        workers = cores() if on_cpu and layout.mesh is None and not setting.model.calls_back else 1
+        workers = cores() if on_cpu and mesh is None and not model.calls_back else 1
         share = power_of_two(count / layout.shards / workers)
-        spare_slots = layout.filled(lanes, 2 * share).slots > share
-        layout = layout.filled(lanes, min(share, limit or share))
-        slots = layout.slots
+        slots = min(most_slots, share, limit or share)
         # On a CPU, empty blocks cost nothing, and one size serves every input count with the same programs.
         blocks = BLOCKS_PER_CHUNK if on_cpu else min(BLOCKS_PER_CHUNK, power_of_two(share / slots))
-        blocks = min(blocks, CHUNK_VALUES // (slots * lanes * setting.threat.low.size))
+        blocks = min(blocks, CHUNK_VALUES // (slots * lanes * call.setting.threat.low.size))
         # A lone slot is never idle, and with slots to spare no input waits. One block compiles faster.
-        blocks = 1 if slots == 1 or spare_slots else blocks if limit is None else min(blocks, limit // slots)
-        layout = dataclasses.replace(layout, capacity=min(layout.capacity, math.ceil(lanes / layout.sharers)))
-        return cls(layout, max(1, blocks), workers)
+        blocks = 1 if slots == 1 or most_slots > share else blocks if limit is None else min(blocks, limit // slots)
+        return cls(Layout(slots, mesh), grouping, max(1, blocks), workers)
 
     @property
     def size(self) -> int:
@@ -54,17 +59,15 @@ class Chunking:
         count = min(turns * self.workers, math.ceil(len(rows) / (self.layout.slots * self.layout.shards)))
         return np.array_split(rows, count) if count else []
 
-    def take(self, inputs: Inputs, chunk: np.ndarray) -> tuple[Deal, Inputs]:
-        """These inputs, padded to the chunk's size."""
-        deal = self.layout.deal(len(chunk), self.size)
-        return deal, jax.tree.map(lambda leaf: leaf[chunk[deal.sources]], inputs)
-
     def halved(self) -> "Chunking":
         """The same with about half the memory."""
-        layout = self.layout
+        layout, lanes = self.layout, self.lanes
         if layout.slots > 1:
-            return dataclasses.replace(self, layout=dataclasses.replace(layout, slots=layout.slots // 2))
-        if layout.capacity == self.blocks == self.workers == 1:
+            return dataclasses.replace(self, layout=Layout(layout.slots // 2, layout.mesh))
+        if lanes.capacity == self.blocks == self.workers == 1:
             raise MemoryError("The device's memory cannot hold the model's gradient for even one input.")
-        smaller = dataclasses.replace(layout, capacity=math.ceil(layout.capacity / 2))
-        return Chunking(smaller, 1, 1)
+        return Chunking(layout, Lanes(math.ceil(lanes.capacity / 2), lanes.devices), 1, 1)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,90 +1,98 @@
 """The engine's functions, compiled, and sharded where there is a mesh.
 
-Each takes the job, its rows, and one number for each shard.
+Each takes what all rows share, the rows, and one number for each shard.
 """
 
-import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
+import chex
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
-from cw_jax.core import engine
-from cw_jax.core.layout import INPUTS, first_device
+from cw_jax._jaxpr import context, explicit_sharding
+from cw_jax.core import engine, verdict
 from cw_jax.core.result import Result
+from cw_jax.core.rows import Row
+from cw_jax.core.threat import Inputs
+from cw_jax.execution.layout import INPUTS, Layout, first_device
 
 # A program holds about 500 memory mappings, and Linux kills a process that asks for more than 65,530.
 PROGRAMS_KEPT = 40
-UNLIMITED = np.int32(2**31 - 1)
 
 
-def compiler_options(mesh: Any) -> dict[str, Any]:
-    if first_device(mesh).platform != "cpu":
-        return {}
-    # XLA leaves AVX-512 off unless asked. Its older emitters, gone in jax 0.11, halve the compile time.
-    older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-    return {"xla_cpu_prefer_vector_width": 512, **older}
+class Programs(NamedTuple):
+    job: engine.Job
+    judge: verdict.Judge
+    layout: Layout
+    reuse_memory: bool = False  # If so, `advance` uses up its rows.
+
+    def clean_pass(self, inputs: Inputs, counts: chex.Array) -> Row:
+        return self._clean_pass(inputs, counts)()
+
+    def initialize(self, rows: Row, counts: chex.Array) -> Row:
+        state, passes = bound(engine.initialize, self.layout, self.job, rows, counts)()
+        return rows._replace(state=state, passes=passes)
+
+    def advance(self, rows: Row, steps: chex.Array) -> Row:
+        return self._advance(rows, steps)()
+
+    def finish(self, rows: Row, counts: chex.Array) -> tuple[Result, jax.Array]:
+        return self._finish(rows, counts)()
+
+    def prepare(self, inputs: Inputs, counts: chex.Array) -> None:
+        """Compile every program for arguments like these. XLA works on one while Python traces the next."""
+        args = (self.job, self.judge, inputs)
+        if context.jit_is_disabled() or (done := _prepared(self.layout, _signature(args))).is_set():
+            return
+        # The rows' sharding must be spelt as JAX will spell it, or the programs would compile again.
+        homes = [leaf.sharding for leaf in jax.tree.leaves(args) if getattr(leaf, "committed", False)]
+        if self.layout.mesh is not None:
+            homes = [
+                NamedSharding(self.layout.mesh, PartitionSpec(INPUTS) if self.layout.shards > 1 else PartitionSpec())
+            ]
+        elif any(isinstance(home, NamedSharding) for home in homes):
+            return
+
+        def output(program: Any) -> Any:
+            shapes = program.func.eval_shape(*program.args)
+            return jax.tree.map(lambda shape: shape.update(sharding=homes[0] if homes else None), shapes)
+
+        def lowered(program: Any) -> jax.stages.Lowered:
+            return program.func.lower(*program.args)
+
+        def in_turn() -> Iterator[functools.partial[Any]]:
+            yield (first := self._clean_pass(inputs, counts))
+            second = bound(engine.initialize, self.layout, self.job, rows := output(first), counts)
+            yield self._advance(rows._replace(state=output(second)[0]), counts)
+            yield second
+            yield self._finish(rows, counts)
+
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(jax.stages.Lowered.compile, map(lowered, in_turn())))
+        done.set()
+
+    def _clean_pass(self, inputs: Inputs, counts: chex.Array) -> functools.partial[Any]:
+        return bound(engine.clean_pass, self.layout, self.job.setting, inputs, counts)
+
+    def _advance(self, rows: Row, steps: chex.Array) -> functools.partial[Any]:
+        return bound(engine.advance, self.layout, self.job, rows, steps, donate=self.reuse_memory)
+
+    def _finish(self, rows: Row, counts: chex.Array) -> functools.partial[Any]:
+        return bound(verdict.finish, self.layout, self.judge, rows._replace(state=None), counts)
 
 
-def pose(job: engine.Job, inputs: Any, counts: Any) -> engine.Row:
-    return _bound_pose(job, inputs, counts)()
-
-
-def start(job: engine.Job, inputs: Any, counts: Any) -> engine.Row:
-    rows = pose(job, inputs, counts)
-    state, passes = _bound(engine.begin, job, rows, counts)()
-    return rows._replace(state=state, passes=passes)
-
-
-def advance(job: engine.Job, rows: engine.Row, steps: Any) -> engine.Row:
-    """Uses up `rows`, whose memory the new ones take over."""
-    return _bound(engine.advance, job, rows, steps)()
-
-
-def finish(job: engine.Job, rows: engine.Row, counts: Any) -> Result:
-    return _bound_finish(job, rows, counts)()
-
-
-def solve(job: engine.Job, inputs: Any, counts: np.ndarray) -> Result:
-    """From start to finish."""
-    return finish(job, advance(job, start(job, inputs, counts), np.full_like(counts, UNLIMITED)), counts)
-
-
-def prepare(job: engine.Job, inputs: Any, counts: Any) -> None:
-    """Compile every program for arguments like these. XLA works on one while Python traces the next."""
-    if not _foreseeable((job, inputs)) or (done := _prepared(_signature((job, inputs)))).is_set():
-        return
-    # The rows' sharding must be spelt as JAX will spell it, or the programs would compile again.
-    layout, homes = job.setting.layout, _homes((job, inputs))
-    if layout.mesh is not None:
-        sharding: Any = NamedSharding(layout.mesh, PartitionSpec(INPUTS) if layout.shards > 1 else PartitionSpec())
-    elif all(isinstance(home, SingleDeviceSharding) for home in homes):
-        sharding = homes[0] if homes else None
-    else:
-        return
-
-    def output(program: Any) -> Any:
-        shapes = program.func.eval_shape(*program.args)
-        return jax.tree.map(lambda shape: shape.update(sharding=sharding), shapes)
-
-    def lowered(program: Any) -> jax.stages.Lowered:
-        return program.func.lower(*program.args)
-
-    def in_turn() -> Iterator[functools.partial[Any]]:
-        yield (posing := _bound_pose(job, inputs, counts))
-        beginning = _bound(engine.begin, job, rows := output(posing), counts)
-        yield _bound(engine.advance, job, rows._replace(state=output(beginning)[0]), counts)
-        yield beginning
-        yield _bound_finish(job, rows, counts)
-
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(jax.stages.Lowered.compile, map(lowered, in_turn())))
-    done.set()
+def bound(
+    function: Callable[..., Any], layout: Layout, *args: chex.ArrayTree, donate: bool = False
+) -> functools.partial[Any]:
+    """`function(shared, rows, number, slots)` as a compiled program, ready to call on these arguments."""
+    # Only the outermost jit may take compiler options.
+    options = {} if context.under_trace() else context.compiler_options(first_device(layout.mesh).platform)
+    return functools.partial(_jitted(function, layout, tuple(options.items()), donate, _signature(args)), *args)
 
 
 def forget() -> None:
@@ -93,71 +101,33 @@ def forget() -> None:
     _jitted.cache_clear()
 
 
-def movable(args: Any) -> bool:
-    """Whether these arrays could be worked on in another thread, on the default device."""
-    return _foreseeable(args) and all(home.device_set == {first_device(None)} for home in _homes(args))
-
-
-def _foreseeable(args: Any) -> bool:
-    """Whether a call on these would compile a program of its own, placed by the arrays alone."""
-    return not (_under_trace(args) or jax.config.values["jax_disable_jit"]) and jax.sharding.get_abstract_mesh().empty
-
-
-def _under_trace(args: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in [jax.lax.neg(np.int32(0)), *jax.tree.leaves(args)])
-
-
-def _homes(args: Any) -> list[Any]:
-    return [leaf.sharding for leaf in jax.tree.leaves(args) if getattr(leaf, "committed", False)]
-
-
-def _bound_pose(job: engine.Job, inputs: Any, counts: Any) -> functools.partial[Any]:
-    # The clean input's distance is 0 in every norm, so all attacks share this program.
-    setting = job.setting.replace(norm="l2", threat=job.setting.threat.replace(channel_axis=None))
-    return _bound(engine.pose, _without_method(job.replace(setting=setting)), inputs, counts)
-
-
-def _bound_finish(job: engine.Job, rows: engine.Row, counts: Any) -> functools.partial[Any]:
-    return _bound(engine.finish, _without_method(job), rows._replace(state=None), counts)
-
-
-def _without_method(job: engine.Job) -> engine.Job:
-    layout = dataclasses.replace(job.setting.layout, capacity=1)
-    return job.replace(method=None, setting=job.setting.replace(layout=layout))
-
-
-def _bound(function: Callable[..., Any], *args: Any) -> functools.partial[Any]:
-    options = None if _under_trace(args) else tuple(compiler_options(args[0].setting.layout.mesh).items())
-    return functools.partial(_jitted(function, options, _signature(args)), *args)
-
-
-def _signature(args: Any) -> Hashable:
+def _signature(args: chex.ArrayTree) -> Hashable:
     leaves, structure = jax.tree.flatten(args)
     return structure, tuple(map(np.shape, leaves))
 
 
 @functools.lru_cache(maxsize=PROGRAMS_KEPT // 4)
-def _prepared(signature: Hashable) -> threading.Event:
+def _prepared(layout: Layout, signature: Hashable) -> threading.Event:
     return threading.Event()
 
 
 @functools.lru_cache(maxsize=PROGRAMS_KEPT)
-def _jitted(function: Callable[..., Any], options: tuple[Any, ...] | None, signature: Hashable) -> Callable[..., Any]:
+def _jitted(
+    function: Callable[..., Any], layout: Layout, options: tuple[Any, ...], donate: bool, signature: Hashable
+) -> Callable[..., Any]:
     """A new function for each signature, so that dropping it from this cache frees its program."""
 
-    def on_shard(job: engine.Job, rows: Any, numbers: jax.Array) -> Any:
-        return function(job, rows, numbers[0])
+    def on_shard(shared: chex.ArrayTree, rows: chex.ArrayTree, numbers: jax.Array) -> chex.ArrayTree:
+        return function(shared, rows, numbers[0], layout.slots)
 
-    def on_mesh(job: engine.Job, rows: Any, numbers: jax.Array) -> Any:
-        mesh, split = job.setting.layout.mesh, PartitionSpec(INPUTS)
-        if mesh is None:
-            return on_shard(job, rows, numbers)
+    def on_mesh(*args: chex.ArrayTree) -> chex.ArrayTree:
+        if layout.mesh is None:
+            return explicit_sharding.on_mesh(on_shard, None, *args)
         # Each shard loops for as long as its own rows need. With check_vma, JAX would sum gradients over shards.
+        split = PartitionSpec(INPUTS)
         specs = (PartitionSpec(), split, split)
-        return jax.shard_map(on_shard, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False)(job, rows, numbers)
+        mapped = jax.shard_map(on_shard, mesh=layout.mesh, in_specs=specs, out_specs=split, check_vma=False)
+        return explicit_sharding.on_mesh(mapped, layout.mesh, *args)
 
     on_mesh.__name__ = function.__name__
-    # Only the outermost jit may take compiler options, or reuse its arguments' memory.
-    if options is None:
-        return jax.jit(on_mesh)
-    return jax.jit(on_mesh, compiler_options=dict(options), donate_argnums=(1,) if function is engine.advance else ())
+    return jax.jit(on_mesh, compiler_options=dict(options) or None, donate_argnums=(1,) if donate else ())

@@ -11,24 +11,45 @@ import jax.numpy as jnp
 import numpy as np
 
 from cw_jax.core.record import Record
-from cw_jax.core.result import Result
-from cw_jax.files import atomic
+from cw_jax.core.result import FIELDS, Result
+from cw_jax.files import atomic, paths
 
-FORMAT_VERSION = 1
-FIELDS = ("x", "success", "status", "distance", "prediction", "margin", "label", "passes")
+FORMAT_VERSION = 2
 RECORD_ARRAYS = ("low", "high", "levels", "confidence", "mask", "key")
-RECORD_TEXT = ("attack", "channel_axis", "versions")
+RECORD_TEXT = ("attack", "channel_axis", "versions", "device", "precision", "advice")
 
 
 def save(path: str | os.PathLike[str], result: Result) -> None:
-    """Write a result and its `record` to `path`, replacing any file there only once the new one is whole."""
+    """Write a result and its `record` to an .npz file.
+
+    Args:
+        path: Where to write. A file there is replaced only once the new one is whole.
+        result: From any attack.
+
+    Example:
+        >>> result = cw.run(cw.attacks.minimal("l2", passes=100), lambda x: 2 * x, np.float32([[0.7, 0.3]]))
+        >>> cw.save("result.npz", result)
+    """
     if not isinstance(result, Result):
         raise TypeError(f"save takes a path and then a Result; got {type(result).__name__}.")
     write(path, result)
 
 
 def load(path: str | os.PathLike[str]) -> Result:
-    """Read a result written by `save`."""
+    """Read a result that this or any earlier release saved.
+
+    Args:
+        path: A file from `cw.save`, from a report or from a checkpoint.
+
+    Returns:
+        The result, with its `record`.
+
+    Example:
+        >>> result = cw.run(cw.attacks.minimal("l2", passes=100), lambda x: 2 * x, np.float32([[0.7, 0.3]]))
+        >>> cw.save("result.npz", result)
+        >>> cw.load("result.npz").record.attack
+        "minimal('l2', passes=100)"
+    """
     return read(path)[0]
 
 
@@ -52,17 +73,26 @@ def write(path: str | os.PathLike[str], result: Result, **extras: Any) -> None:
 
 def read(path: str | os.PathLike[str], *extras: str) -> tuple[Result, dict[str, np.ndarray]]:
     try:
-        with open(path, "rb") as handle, np.lib.npyio.NpzFile(handle) as file:
+        with open(paths.expand(path), "rb") as handle, np.lib.npyio.NpzFile(handle) as file:
             header = json.loads(str(file["header"]))
             if header["format_version"] > FORMAT_VERSION:
                 raise NotImplementedError(
                     f"{path} has format version {header['format_version']}. Upgrade cw_jax to read it."
                 )
-            arrays = {name: file[name] for name in FIELDS}
-            others = {name: file[name] for name in extras}
-            settings: dict[str, Any] = {name: file.get(name) for name in RECORD_ARRAYS}
+            arrays = dict(file)
+            if header["format_version"] == 1:
+                _upgrade_version_1(header, arrays)
+            fields = {name: arrays[name] for name in FIELDS}
+            others = {name: arrays[name] for name in extras}
+            settings: dict[str, Any] = {name: arrays.get(name) for name in RECORD_ARRAYS}
     except (ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise ValueError(f"{path} is not a whole cw_jax result: {error}") from error
-    arrays["x"] = arrays["x"].astype(jnp.dtype(header["dtype"]))
-    result = Result(**arrays, norm=header["norm"], targeted=header["targeted"])
-    return result.with_record(Record(**header["record"], **settings)) if "record" in header else result, others
+    fields["x"] = fields["x"].astype(jnp.dtype(header["dtype"]))
+    record = Record(**header["record"], **settings) if "record" in header else None
+    return Result(**fields, norm=header["norm"], targeted=header["targeted"], record=record), others
+
+
+def _upgrade_version_1(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+    arrays["allowance"] = np.full_like(arrays["distance"], np.nan)
+    if "record" in header:
+        header["record"] |= {"device": "unknown", "precision": "unknown", "advice": ""}

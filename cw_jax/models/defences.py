@@ -1,8 +1,9 @@
 """Wrappers for defended models. Attacks know nothing of them: they see logits whose margin tells the whole truth."""
 
+import inspect
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,20 +11,24 @@ from flax import struct
 
 from cw_jax.core.arguments import require_count, require_range
 
-Function = Callable[[jax.Array], Any]
+Function = Callable[[jax.Array], jax.Array]
 JUDGING_DRAWS = 256
 
 
 class Defended(struct.PyTreeNode):
     """A model that is random, rejects some inputs, or both. Calling it gives the logits of one draw."""
 
-    logits: Any  # Takes a key after the batch if `random`.
-    accept: Any = None
+    logits: Callable[..., jax.Array]  # Takes a key after the batch if `random`.
+    accept: Callable[[jax.Array, jax.Array], jax.Array] | None = None
     random: bool = struct.field(pytree_node=False, default=False)
     draws: int = struct.field(pytree_node=False, default=1)
     success_rate: float = struct.field(pytree_node=False, default=1.0)
 
-    def __call__(self, x: jax.Array, key: jax.Array | None = None) -> Any:
+    @classmethod
+    def of(cls, model: Function) -> "Defended":
+        return model if isinstance(model, Defended) else cls(model)
+
+    def __call__(self, x: jax.Array, key: jax.Array | None = None) -> jax.Array:
         if not self.random:
             return self.logits(x)
         if key is None:
@@ -45,15 +50,30 @@ class Draws(NamedTuple):
         judging = max(JUDGING_DRAWS, 25 / (1 - model.success_rate)) if model.random else 1
         return cls(model.draws, math.ceil(judging / model.draws), model.success_rate, model.random)
 
+    @property
+    def per_verdict(self) -> int:
+        return self.per_pass * self.repeats
+
 
 def bpda(forward: Function, backward: Function | None = None) -> Function:
     """A function with the values of `forward` and the gradient of `backward` (Athalye et al., 2018).
 
-    Wrap a whole model, or only the step that has no useful gradient. By default `backward` is the identity, which
-    suits a step that changes its input little, such as quantisation.
+    Args:
+        forward: A whole model, or only the step that has no useful gradient.
+        backward: A differentiable function of the same shapes. The default is the identity, which suits a step that
+            changes its input little, such as quantisation.
+
+    Returns:
+        A function to call in place of `forward`.
+
+    Example:
+        >>> quantise = cw.models.bpda(jnp.round)
+        >>> float(quantise(1.2)), float(jax.grad(quantise)(1.2))
+        (1.0, 1.0)
     """
 
     def apply(x: jax.Array) -> jax.Array:
+        x = jnp.asarray(x)
         exact, smooth = jax.lax.stop_gradient(forward(jax.lax.stop_gradient(x))), backward(x) if backward else x
         if exact.shape != smooth.shape:
             raise ValueError(f"bpda's forward returns shape {exact.shape} but its backward {smooth.shape}.")
@@ -62,23 +82,60 @@ def bpda(forward: Function, backward: Function | None = None) -> Function:
     return apply
 
 
-def eot(fn: Callable[[jax.Array, jax.Array], Any], draws: int = 8, success_rate: float = 0.9) -> Defended:
-    """A random model `fn(x, key)`, attacked in expectation (Athalye et al., 2018).
+def eot(fn: Callable[..., jax.Array], draws: int = 8, success_rate: float = 0.9) -> Defended:
+    """A random model, attacked in expectation (Athalye et al., 2018).
 
-    Each gradient averages `draws` draws, and each draw counts as a pass. A success must fool the model in at least
-    `success_rate` of 256 or more fresh draws.
+    Args:
+        fn: `fn(x, key)` gives the logits of one draw. A PyTorch or NNX model that draws its own noise needs no key.
+        draws: How many draws each gradient averages. Each counts as a pass.
+        success_rate: A success must fool the model in at least this share of 256 or more fresh draws.
+
+    Returns:
+        A model for any attack. Only `guarded` may wrap it further.
+
+    Example:
+        >>> noisy = cw.models.eot(lambda x, key: x + 0.1 * jax.random.normal(key, x.shape))
+        >>> noisy(jnp.zeros((3, 2)), jax.random.key(0)).shape
+        (3, 2)
     """
-    return Defended(
-        fn, None, True, require_count("draws", draws, 2), require_range("success_rate", success_rate, 0, 0.9991)
-    )
+    if not callable(fn):
+        raise TypeError(f"eot takes a function of a batch and a key; got {type(fn).__name__}.")
+    with_key = fn if _takes_key(fn) else lambda x, key: fn(x)
+    rate = require_range("success_rate", success_rate, 0, 0.9991)
+    return Defended(with_key, None, True, require_count("draws", draws, 2), rate)
 
 
-def guarded(model: Any, accept: Callable[[jax.Array, jax.Array], jax.Array]) -> Defended:
+def _takes_key(fn: Callable[..., jax.Array]) -> bool:
+    """A second parameter is the key, unless it is an option such as `train=False`."""
+    try:
+        call = inspect.signature(fn).bind("x", "key")
+    except TypeError:
+        return False
+    second = call.signature.parameters[list(call.arguments)[-1]]
+    if "key" in second.name or "rng" in second.name:
+        return True
+    if any(base.__module__.startswith("flax.nnx") for base in type(fn).__mro__):
+        return second.default is second.empty and second.kind is not second.VAR_POSITIONAL
+    return second.default is second.empty or second.default is None
+
+
+def guarded(model: Function, accept: Callable[[jax.Array, jax.Array], jax.Array]) -> Defended:
     """A model with a detector or an option to abstain: only inputs that pass `accept(x, logits)` can be successes.
 
-    `accept` takes a batch. It returns booleans, or better a score that is positive where it accepts and about as
-    large as a logit margin; attacks follow the score's gradient.
+    Args:
+        model: The classifier, which may be wrapped in `eot`.
+        accept: Takes a batch and its logits. It returns booleans, or better a score that is positive where it accepts
+            and about as large as a logit margin; attacks follow the score's gradient.
+
+    Returns:
+        A model for any attack.
+
+    Example:
+        >>> sure = cw.models.guarded(lambda x: 2 * x, lambda x, logits: jnp.ptp(logits, axis=1) - 0.5)
+        >>> result = cw.run(cw.attacks.minimal("l2", passes=100), sure, np.float32([[0.7, 0.3]]), progress=False)
+        >>> round(float(result.margin[0]), 1)
+        0.5
     """
     if isinstance(model, Defended) and model.accept is not None:
         raise ValueError("This model is already guarded. Combine both tests in one accept function.")
-    return (model if isinstance(model, Defended) else Defended(model)).replace(accept=accept)
+    return Defended.of(model).replace(accept=accept)

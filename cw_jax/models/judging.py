@@ -36,8 +36,7 @@ def effective_logits(outputs: Outputs, goal: Goal, draws: Draws, scale: jax.Arra
     margin = margins.mean()
     if draws.random:
         margin += jax.lax.stop_gradient(_reliable(margins, draws) - margin)
-    shift = margin - goal.margin(mean)
-    return mean.at[goal.label].add(shift if goal.targeted else -shift)
+    return goal.shifted(mean, margin - goal.margin(mean))
 
 
 def fooled(outputs: Outputs, goal: Goal, draws: Draws) -> jax.Array:
@@ -47,6 +46,12 @@ def fooled(outputs: Outputs, goal: Goal, draws: Draws) -> jax.Array:
     if outputs.acceptance is not None:
         wins &= outputs.acceptance > 0
     return wins.sum() >= math.ceil(draws.success_rate * len(wins))
+
+
+def share_correct(outputs: Outputs, goal: Goal) -> jax.Array:
+    """The share of draws in which the model accepts the input and agrees with its label."""
+    correct = jax.vmap(goal.is_correct)(outputs.logits)
+    return jnp.mean(correct if outputs.acceptance is None else correct & (outputs.acceptance > 0))
 
 
 def _reliable(margins: jax.Array, draws: Draws) -> jax.Array:

@@ -1,7 +1,6 @@
 """Inception v3 (Szegedy et al., 2016), the paper's ImageNet classifier, with torchvision's weights."""
 
 import os
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -73,13 +72,26 @@ class InceptionV3(nnx.Module):
 
 
 def inception_v3(weights: str | os.PathLike[str] | None = None) -> InceptionV3:
-    """The pretrained net, from the Hugging Face hub (95 MB) or from a copy of its safetensors file."""
+    """The pretrained ImageNet classifier. It needs the `hub` extra.
+
+    Args:
+        weights: A copy of the safetensors file of `timm/inception_v3.tv_in1k`. By default it is downloaded from the
+            Hugging Face hub (95 MB).
+
+    Returns:
+        The net, which maps NHWC images in [0, 1], normally 299 × 299, to 1,000 logits.
+
+    Example:
+        >>> net = cw.zoo.inception_v3()
+        >>> jax.eval_shape(lambda x: net(x), jnp.zeros((1, 299, 299, 3))).shape
+        (1, 1000)
+    """
     try:
         from huggingface_hub import hf_hub_download
         from safetensors.numpy import load_file
     except ImportError as error:
         raise ImportError("To load Inception v3, install cw_jax's hub extra.") from error
-    arrays: dict[str, Any] = load_file(weights or hf_hub_download(HUB_NAME, "model.safetensors"))
+    arrays: dict[str, np.ndarray] = load_file(weights or hf_hub_download(HUB_NAME, "model.safetensors"))
     return InceptionV3({name: array for name, array in arrays.items() if not name.startswith("Aux")})
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Primitive, primitives
 
 from cw_jax._jaxpr import jaxprs
 from cw_jax._jaxpr.cpu.convolution import convolution
@@ -18,8 +18,15 @@ from cw_jax._jaxpr.cpu.storing import joined_gradients
 
 Output = TypeVar("Output")
 
-FASTEST_TO_RUN = {"conv_general_dilated": convolution, "select_and_scatter_add": max_pool_gradient}
-FASTEST_TO_COMPILE = {**FASTEST_TO_RUN, "conv_general_dilated": functools.partial(convolution, layout_only=True)}
+REPLACEMENTS_KEPT = 512
+FASTEST_TO_RUN = {
+    primitives.conv_general_dilated_p: convolution,
+    primitives.select_and_scatter_add_p: max_pool_gradient,
+}
+FASTEST_TO_COMPILE = {
+    **FASTEST_TO_RUN,
+    primitives.conv_general_dilated_p: functools.partial(convolution, layout_only=True),
+}
 
 
 def tuned(function: Callable[[], Output], *, hot: bool = True) -> Output:
@@ -36,20 +43,20 @@ def tuned(function: Callable[[], Output], *, hot: bool = True) -> Output:
     if fast is plain:
         return jax.tree.structure(output).unflatten(call(plain))
     if hot:
-        fast = jaxprs.edited(fast, functools.partial(_replace, {"add_any": joined_gradients}))
+        fast = jaxprs.edited(fast, functools.partial(_replace, {primitives.add_jaxvals_p: joined_gradients}))
     values = jax.lax.platform_dependent(cpu=lambda: call(fast), default=lambda: call(plain))
     return jax.tree.structure(output).unflatten(values)
 
 
-def _replace(replacements: dict[str, Any], equation: JaxprEqn) -> JaxprEqn:
-    if equation.primitive.name not in replacements:
+def _replace(replacements: dict[Primitive, Any], equation: JaxprEqn) -> JaxprEqn:
+    if equation.primitive not in replacements:
         return equation
     shapes = tuple(jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in equation.invars)
-    replacement = _jitted(replacements[equation.primitive.name], tuple(equation.params.items()))
+    replacement = _jitted(replacements[equation.primitive], tuple(equation.params.items()))
     (call,) = jax.make_jaxpr(replacement)(*shapes).eqns
     return call.replace(invars=equation.invars, outvars=equation.outvars)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=REPLACEMENTS_KEPT)
 def _jitted(function: Callable[..., jax.Array], params: tuple[tuple[str, Any], ...]) -> Callable[..., jax.Array]:
     return jax.jit(functools.partial(function, **dict(params)))

@@ -1,21 +1,24 @@
 """The form that the paper's three attacks take: a plan for the norm, and the parts that users can swap."""
 
-from typing import Any
-
+import chex
 import optax
 from flax import struct
 
+from cw_jax import norms
 from cw_jax.attacks.carlini_wagner.descent import Descent
 from cw_jax.attacks.carlini_wagner.parts import Parts
 from cw_jax.attacks.carlini_wagner.plan import Plan
 from cw_jax.constraints import Constraint
 from cw_jax.core.arguments import require_choice, require_count
-from cw_jax.execution.attack import Attack, Task
+from cw_jax.core.method import Task
+from cw_jax.execution.attack import Attack
+from cw_jax.norms import Norm
 from cw_jax.objectives import Objective
-from cw_jax.search import Search
+from cw_jax.search import Bracket, Search
 
 
 class PaperAttack(Attack):
+    metric: Norm
     plan: Plan
     search: Search
     steps: int
@@ -27,8 +30,13 @@ class PaperAttack(Attack):
     early_stop: str | None = struct.field(pytree_node=False, default="converged")
 
     @property
-    def norm(self) -> str:
-        return self.plan.norm
+    def norm(self) -> str | Norm:
+        return norms.as_argument(self.metric)
+
+    def advice(self) -> str:
+        if isinstance(self.search, Bracket) and self.search.first is None:
+            return ""
+        return "The values of c may be too low: raise them, or keep the default search."
 
     def checked(self) -> "PaperAttack":
         """This attack, once its settings are known to make sense."""
@@ -57,6 +65,6 @@ class PaperAttack(Attack):
         )
 
 
-def _require_part(name: str, part: Any, example: str, *attributes: str) -> None:
+def _require_part(name: str, part: chex.ArrayTree, example: str, *attributes: str) -> None:
     if not all(hasattr(part, attribute) for attribute in attributes):
         raise TypeError(f"{name} must be something like {example}; got {part!r}.")

@@ -5,59 +5,64 @@ A `Plan` supplies what is particular to a norm.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 from flax import struct
 
 from cw_jax import norms
 from cw_jax.attacks.carlini_wagner.parts import Parts
-from cw_jax.attacks.carlini_wagner.plan import Anchor, Plan
+from cw_jax.attacks.carlini_wagner.plan import Incumbent, Plan
 from cw_jax.attacks.carlini_wagner.scales import frame, linearised, usable_gradient, variable_per_input
-from cw_jax.core.engine import Method
-from cw_jax.core.problem import Probe, Problem, closest, select
+from cw_jax.core.arithmetic import ratio, select
+from cw_jax.core.method import Method
+from cw_jax.core.problem import Probe, Problem, closest
 from cw_jax.goals import Goal
 
 CHECKS_PER_ROUND = 10
+LARGEST_GUESS = 1e9
 STALL = 1e-4
-BLIND_STARTS = 64  # Random starts in search of a gradient, where the input has none. They do not count as rounds.
+FLAT_STARTS = 64  # Random starts in search of a gradient, where the input has none. They do not count as rounds.
 
 
 class Lane(NamedTuple):
     variable: jax.Array
-    optimizer: Any
+    optimizer: chex.ArrayTree
     checked_loss: jax.Array
     stalled: jax.Array
     won: jax.Array
 
 
 class Chain(NamedTuple):
-    lanes: Any  # A `Lane` for each value of c.
+    lanes: chex.ArrayTree  # A `Lane` for each value of c.
     c: jax.Array
-    search: Any
-    stage: Any
-    anchor: Anchor
+    c_unit: jax.Array  # 1, unless c is so large that the search could not raise it.
+    search: chex.ArrayTree
+    stage: chex.ArrayTree
+    incumbent: Incumbent
     size: jax.Array  # A typical entry of δ, which sets the default optimizer's step.
     step: jax.Array
     rounds: jax.Array  # Those that count against the search.
     starts: jax.Array
     has_gradient: jax.Array  # At the input itself.
-    blind: jax.Array  # This round began where there is none either.
+    flat_start: jax.Array  # This round began where there is none either.
     due: jax.Array
     over: jax.Array
 
 
-class Footing(NamedTuple):
+class Shared(NamedTuple):
     """What a lane needs to know of its chain."""
 
-    stage: Any
+    stage: chex.ArrayTree
     size: jax.Array
     step: jax.Array
 
 
 class Descent(Method):
     maps_lanes = True
+    lowers_radius = True
 
     parts: Parts
     plan: Plan
@@ -68,63 +73,67 @@ class Descent(Method):
     warm_start: bool = struct.field(pytree_node=False)
     early_stop: str | None = struct.field(pytree_node=False)
 
-    def lanes(self, classes: int) -> int:
+    def lanes(self) -> int:
         return self.restarts * self.parts.width
 
     def init(self, problem: Problem) -> Chain:
         chain = self._chain(problem, self.plan.init(problem))
-        return jax.vmap(lambda restart: self._begin(problem, chain, restart, chain.anchor.distance, problem.x))(
+        return jax.vmap(lambda restart: self._begin(problem, chain, restart, chain.incumbent.distance, problem.x))(
             jnp.arange(self.restarts)
         )
 
     def step(self, problem: Problem, state: Chain) -> tuple[Chain, Probe, jax.Array]:
         width = self.parts.width
-        footings = jax.tree.map(lambda leaf: jnp.repeat(leaf, width, 0), Footing(state.stage, state.size, state.step))
-        lanes, c = jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), (state.lanes, state.c))
-        stepped = problem.setting.layout.map_lanes(functools.partial(self._step_lane, problem), footings, lanes, c)
+        shared = jax.tree.map(lambda leaf: jnp.repeat(leaf, width, 0), Shared(state.stage, state.size, state.step))
+        lanes, c = jax.tree.map(
+            lambda leaf: jax.lax.collapse(leaf, 0, 2), (state.lanes, state.c * state.c_unit[:, None])
+        )
+        stepped = problem.lanes.map(functools.partial(self._step_lane, problem), shared, lanes, c)
         stepped = jax.tree.map(lambda leaf: leaf.reshape(self.restarts, width, *leaf.shape[1:]), stepped)
         chains, probes = jax.vmap(self._absorb)(state, *stepped), stepped[1]
         return chains, probes, chains.due.any()
 
-    def regroup(self, problem: Problem, state: Chain, best: Probe) -> tuple[Chain, jax.Array]:
+    def next_round(self, problem: Problem, state: Chain, best: Probe) -> tuple[Chain, jax.Array]:
         def next_round(chain: Chain, restart: jax.Array) -> Chain:
             won = chain.lanes.won.any()
-            free_round = (won & self.plan.stops_at_win) | chain.blind
+            free_round = (won & self.plan.stops_at_win) | chain.flat_start
             c, search = select(
                 free_round, (chain.c, chain.search), self.parts.search_update(chain.search, chain.c, chain.lanes.won)
             )
-            stage, exhausted = self.plan.next(problem, chain.stage, chain.anchor, won)
+            stage, exhausted = self.plan.next(problem, chain.stage, chain.incumbent, won)
             rounds = chain.rounds + ~free_round
             over = exhausted | (rounds >= self.rounds)
             moved = chain._replace(lanes=None, c=c, search=search, stage=stage, rounds=rounds, over=over)
-            if encore := self.plan.encore(problem, stage):
-                moved = select(over & ~exhausted & encore.wanted, self._chain(problem, encore.stage), moved)
+            if again := self.plan.restart_chain(problem, stage):
+                moved = select(over & ~exhausted & again.wanted, self._chain(problem, again.stage), moved)
             return select(chain.due, self._begin(problem, moved, restart, best.distance, best.point), chain)
 
         chains = jax.vmap(next_round)(state, jnp.arange(self.restarts))
         return chains, chains.over.all()
 
-    def _chain(self, problem: Problem, stage: Any) -> Chain:
+    def _chain(self, problem: Problem, stage: chex.ArrayTree) -> Chain:
         """At the input, with no lanes yet."""
         shortfall, gradient = linearised(problem)
-        c, search = self.parts.search_init(self.plan.guess(shortfall, gradient))
-        anchor = Anchor(problem.x, jnp.full_like(shortfall, jnp.inf), gradient, jnp.ones_like(gradient))
+        guess = self.plan.guess(problem, shortfall, gradient)
+        c_unit = jnp.maximum(guess / LARGEST_GUESS, 1) if self.parts.search_uses_guess else jnp.ones_like(guess)
+        c, search = self.parts.search_init(guess / c_unit)
+        incumbent = Incumbent(problem.x, jnp.full_like(shortfall, jnp.inf), gradient, jnp.ones_like(gradient))
         zero, no, has_gradient = jnp.int32(0), jnp.bool_(False), usable_gradient(problem).any()
-        return Chain(None, c, search, stage, anchor, shortfall, zero, zero, zero, has_gradient, no, no, no)
+        return Chain(None, c, c_unit, search, stage, incumbent, shortfall, zero, zero, zero, has_gradient, no, no, no)
 
     def _begin(self, problem: Problem, chain: Chain, restart: jax.Array, distance: jax.Array, best: jax.Array) -> Chain:
         """Set up a round's lanes. `best` is the closest success of all chains, at `distance`."""
-        x, solved = problem.x, chain.anchor.distance < jnp.inf
+        x, solved = problem.x, chain.incumbent.distance < jnp.inf
         shortfall, gradient = linearised(problem)
         # Until something succeeds, the linearised distance was too hopeful: widen it round by round.
         estimate = gradient * shortfall / jnp.sum(gradient**2) * 2.0 ** jnp.minimum(chain.rounds, 30).astype(x.dtype)
         estimate = problem.clip(x + estimate) - x
-        delta = jnp.where(solved, chain.anchor.point - x, estimate)
-        size = self.plan.stride(chain.stage) * norms.ratio(jnp.sum(delta**2), jnp.sum(jnp.abs(delta)))
+        delta = jnp.where(solved, chain.incumbent.point - x, estimate)
+        size = self.plan.stride(chain.stage) * ratio(jnp.sum(delta**2), jnp.sum(jnp.abs(delta)))
 
         warm = solved & (self.warm_start & ((restart == 0) | self.plan.stops_at_win))
-        start = jnp.where(warm, self.plan.warm(chain.stage, chain.anchor.point - x), 0)
-        radius = norms.distance("l2", jnp.where(distance < jnp.inf, best - x, estimate))
+        start = jnp.where(warm, self.plan.warm(chain.stage, chain.incumbent.point - x), 0)
+        radius = norms.l2.distance(jnp.where(distance < jnp.inf, best - x, estimate))
         # A descent from a point with no gradient would never leave it.
         searching = ~solved & ~chain.has_gradient
         scattered = ~warm & ((restart > 0) | searching)
@@ -133,7 +142,7 @@ class Descent(Method):
         ball = jnp.where(searching, (ball + ball.ravel()[-1]) * (1 + chain.starts / 4).astype(x.dtype), ball)
         start = self.plan.restrict(chain.stage, jnp.where(scattered, radius * ball, start))
 
-        variable = self.parts.constraint.to_variable(problem.clip(x + start), *frame(problem))
+        variable = self.parts.constraint.to_variable(problem.clip(x + start), *frame(problem, self.parts))
         no = jnp.bool_(False)
         lane = Lane(variable, self.parts.optimizer_init(variable), jnp.full_like(size, jnp.inf), no, no)
         lanes = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (self.parts.width, *jnp.shape(leaf))), lane)
@@ -141,25 +150,25 @@ class Descent(Method):
 
     def _absorb(self, chain: Chain, lanes: Lane, probes: Probe, gradients: jax.Array, slopes: jax.Array) -> Chain:
         found, lane = closest(probes), jnp.argmin(probes.distance) if self.parts.width > 1 else 0
-        improved = found.distance < chain.anchor.distance
-        anchor = Anchor(found.point, found.distance, gradients[lane], slopes[lane])
+        improved = found.distance < chain.incumbent.distance
+        incumbent = Incumbent(found.point, found.distance, gradients[lane], slopes[lane])
         if not self.plan.needs_gradient:
-            anchor = anchor._replace(gradient=chain.anchor.gradient, slope=chain.anchor.slope)
+            incumbent = incumbent._replace(gradient=chain.incumbent.gradient, slope=chain.incumbent.slope)
         due = (chain.step + 1 >= self.steps) | lanes.stalled.all() | (lanes.won.any() & self.plan.stops_at_win)
-        anchor = select(improved, anchor, chain.anchor)
-        blind = (chain.step == 0) & (chain.starts < BLIND_STARTS) & jnp.isinf(anchor.distance) & ~gradients.any()
-        blind &= ~chain.has_gradient
-        due = (due | blind) & ~chain.over
-        return chain._replace(lanes=lanes, anchor=anchor, step=chain.step + 1, blind=blind, due=due)
+        incumbent = select(improved, incumbent, chain.incumbent)
+        flat_start = (chain.step == 0) & (chain.starts < FLAT_STARTS) & jnp.isinf(incumbent.distance) & ~gradients.any()
+        flat_start &= ~chain.has_gradient
+        due = (due | flat_start) & ~chain.over
+        return chain._replace(lanes=lanes, incumbent=incumbent, step=chain.step + 1, flat_start=flat_start, due=due)
 
     def _step_lane(
-        self, problem: Problem, chain: Footing, lane: Lane, c: jax.Array
+        self, problem: Problem, chain: Shared, lane: Lane, c: jax.Array
     ) -> tuple[Lane, Probe, jax.Array, jax.Array]:
-        parts, plan, x, (low, high) = self.parts, self.plan, problem.x, frame(problem)
+        parts, plan, x, (low, high) = self.parts, self.plan, problem.x, frame(problem, self.parts)
         _, to_input, project = parts.constraint
         # Measuring from the variable's own origin leaves untouched values exact.
         origin = to_input(parts.constraint.to_variable(x, low, high), low, high)
-        free = problem.clean.high > problem.clean.low
+        free = problem.high > problem.low
         delta, pull_back = jax.vjp(
             lambda variable: plan.restrict(chain.stage, jnp.where(free, to_input(variable, low, high) - origin, 0)),
             lane.variable,
@@ -171,15 +180,20 @@ class Descent(Method):
             return jnp.where(margin, goal.margin(logits), parts.objective(logits, goal))
 
         probe, gradient = problem.differentiate(x + delta, score)
-        penalty, penalty_gradient = jax.value_and_grad(lambda delta: plan.penalty(chain.stage, delta))(delta)
+        penalty, penalty_gradient = jax.value_and_grad(lambda delta: plan.penalty(problem, chain.stage, delta))(delta)
+        # Most norms have no gradient at 0, and JAX gives them NaN or 1 there.
+        penalty_gradient = jnp.where(delta == 0, 0, penalty_gradient)
         inside = jnp.abs(problem.clip(x + delta) - (x + delta)) <= 1e-6 * (
             jnp.abs(x) + jnp.abs(delta) + jnp.abs(origin)
         )
         (descent,) = pull_back(penalty_gradient + c * jnp.where(inside, gradient, 0))
-        updates, optimizer = parts.optimizer_update(descent, lane.optimizer, lane.variable)
-        if self.scaled_steps:
-            updates *= chain.size * variable_per_input(problem, parts)
-        variable = project(lane.variable + updates, low, high)
+        # The default optimizer works in the input's own units, where a very wide bound cannot overflow its squares.
+        unit = variable_per_input(problem, parts) if self.scaled_steps else 1
+        largest = jnp.finfo(x.dtype).max ** 0.49
+        updates, optimizer = parts.optimizer_update(
+            jnp.clip(descent * unit, -largest, largest), lane.optimizer, lane.variable
+        )
+        variable = project(lane.variable + (updates * (chain.size * unit) if self.scaled_steps else updates), low, high)
 
         loss = penalty + c * parts.objective(probe.logits, problem.goal(probe.logits))
         check = chain.step % jnp.maximum(self.steps // CHECKS_PER_ROUND, 1) == 0

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cw_jax import constraints, objectives
+from cw_jax import constraints, norms, objectives
 from cw_jax.attacks.carlini_wagner.attack import PaperAttack
-from cw_jax.attacks.carlini_wagner.plan import Anchor, Plan
+from cw_jax.attacks.carlini_wagner.plan import Incumbent, Plan
 from cw_jax.core.arguments import require_range
 from cw_jax.core.problem import Probe, Problem
 from cw_jax.execution.attack import Attack
@@ -23,18 +23,17 @@ class Radius(NamedTuple):
 class ShrinkingRadius(Plan):
     shrink: float
 
-    norm = "linf"
     stops_at_win = True
     rate = 0.1
 
     def init(self, problem: Problem) -> Radius:
         return Radius(jnp.array(jnp.inf, problem.x.dtype), jnp.asarray(self.shrink, problem.x.dtype))
 
-    def guess(self, shortfall: jax.Array, gradient: jax.Array) -> jax.Array:
+    def guess(self, problem: Problem, shortfall: jax.Array, gradient: jax.Array) -> jax.Array:
         # The penalty's slope is 1, so it holds a feature at τ only while c·|gradient| is below that.
         return 0.5 / jnp.max(jnp.abs(gradient))
 
-    def penalty(self, stage: Radius, delta: jax.Array) -> jax.Array:
+    def penalty(self, problem: Problem, stage: Radius, delta: jax.Array) -> jax.Array:
         return jnp.sum(jax.nn.relu(jnp.abs(delta) - stage.tau))
 
     def warm(self, stage: Radius, delta: jax.Array) -> jax.Array:
@@ -44,9 +43,9 @@ class ShrinkingRadius(Plan):
         # A descent hovers on both sides of τ, so getting halfway down to it counts.
         return probe.distance < stage.tau / jnp.sqrt(stage.shrink)
 
-    def next(self, problem: Problem, stage: Radius, anchor: Anchor, won: jax.Array) -> tuple[Radius, jax.Array]:
-        shrink = jnp.where(won | jnp.isinf(anchor.distance), stage.shrink, jnp.sqrt(stage.shrink))
-        return Radius(shrink * anchor.distance, shrink), jnp.bool_(False)
+    def next(self, problem: Problem, stage: Radius, incumbent: Incumbent, won: jax.Array) -> tuple[Radius, jax.Array]:
+        shrink = jnp.where(won | jnp.isinf(incumbent.distance), stage.shrink, jnp.sqrt(stage.shrink))
+        return Radius(shrink * incumbent.distance, shrink), jnp.bool_(False)
 
 
 def linf(
@@ -60,10 +59,29 @@ def linf(
     shrink: float = 0.9,
     early_stop: str | None = "converged",
 ) -> Attack:
-    """The paper's L∞ attack. The parts are those of `l2`.
+    """The paper's L∞ attack.
 
-    A round ends as soon as it wins, and the next starts from there with τ at `shrink` times the distance. A lost round
-    raises c and halves the step in τ; the attack ends once `search.rounds` rounds are lost.
+    A round ends as soon as it wins, and the next starts from there with a smaller τ. A lost round raises c and halves
+    the step in τ.
+
+    Args:
+        objective: As for `l2`.
+        constraint: As for `l2`.
+        optimizer: As for `l2`.
+        search: How c rises after a lost round. The attack ends once `search.rounds` rounds are lost.
+        steps: The most steps in one round.
+        restarts: As for `l2`.
+        shrink: After a win, τ is this share of the distance.
+        early_stop: As for `l2`.
+
+    Returns:
+        The attack.
+
+    Example:
+        >>> round(float(cw.attacks.linf()(lambda x: 2 * x, np.float32([[0.7, 0.3]])).distance[0]), 1)
+        0.2
     """
     plan = ShrinkingRadius(require_range("shrink", shrink, 0, 1))
-    return PaperAttack(plan, search, steps, objective, constraint, optimizer, restarts, early_stop=early_stop).checked()
+    return PaperAttack(
+        norms.linf, plan, search, steps, objective, constraint, optimizer, restarts, early_stop=early_stop
+    ).checked()

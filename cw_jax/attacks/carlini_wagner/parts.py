@@ -5,10 +5,11 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 
+from cw_jax._jaxpr import analysis
 from cw_jax._jaxpr.tracing import Traced, trace
-from cw_jax.constraints import Constraint
-from cw_jax.execution.attack import Task
-from cw_jax.goals import Goal
+from cw_jax.constraints import Constraint, clipped, projected
+from cw_jax.core.arguments import require_like
+from cw_jax.core.method import Task
 from cw_jax.objectives import Objective
 from cw_jax.search import Search
 
@@ -20,6 +21,7 @@ class Parts(struct.PyTreeNode):
     optimizer_update: Traced
     search_init: Traced
     search_update: Traced
+    affine_constraint: bool = struct.field(pytree_node=False)
 
     @classmethod
     def of(
@@ -30,20 +32,18 @@ class Parts(struct.PyTreeNode):
         search: Search,
         task: Task,
     ) -> "Parts":
-        example, classes, targeted, _ = task
-        scalar = jax.ShapeDtypeStruct((), example.dtype)
-        goal = Goal(jax.ShapeDtypeStruct((), jnp.int32), scalar, targeted)  # type: ignore[arg-type]
-        score = trace(objective, jax.ShapeDtypeStruct((classes,), example.dtype), goal)
-        if getattr(score.output, "shape", None) != ():
-            raise ValueError(f"An objective must return one number for one input's logits; got {score.output}.")
+        example, scalar = task.example, jax.ShapeDtypeStruct((), task.example.dtype)
+        goal = task.goal.replace(label=jax.ShapeDtypeStruct((), jnp.int32), confidence=scalar)
+        score = trace(objective, jax.ShapeDtypeStruct(task.output_shape, example.dtype), goal)
+        require_like("An objective must return one number for one input's logits", score.output, scalar)
 
         to_variable = trace(constraint.to_variable, example, example, example)
         variable = to_variable.output
         to_input, project = (
             trace(part, variable, example, example) for part in (constraint.to_input, constraint.project)
         )
-        if to_input.output.shape != example.shape:
-            raise ValueError(f"A constraint's to_input must return shape {example.shape}; got {to_input.output.shape}.")
+        require_like("A constraint's to_input must return an input", to_input.output, example)
+        require_like("A constraint's project must return a variable", project.output, variable)
 
         optimizer_init = trace(optimizer.init, variable)
         try:
@@ -54,14 +54,33 @@ class Parts(struct.PyTreeNode):
                 f"Line searches, as in optax.lbfgs(), and other users of the loss value cannot run: {error}"
             ) from error
 
+        require_like(
+            "An optimizer's update must return a step and a state",
+            optimizer_update.output,
+            (variable, optimizer_init.output),
+        )
+
         search_init = trace(search.init, scalar)
         c, state = search_init.output
         if len(c.shape) != 1:
             raise ValueError(f"A search must propose a vector of c, one value per lane; got shape {c.shape}.")
         search_update = trace(search.update, state, c, jax.ShapeDtypeStruct(c.shape, bool))
+        require_like("A search's update must return the same as its init", search_update.output, search_init.output)
         traced = Constraint(to_variable, to_input, project)
-        return cls(score, traced, optimizer_init, optimizer_update, search_init, search_update)
+        return cls(
+            score,
+            traced,
+            optimizer_init,
+            optimizer_update,
+            search_init,
+            search_update,
+            constraint in (clipped, projected),
+        )
 
     @property
     def width(self) -> int:
         return self.search_init.output[0].shape[0]
+
+    @property
+    def search_uses_guess(self) -> bool:
+        return analysis.uses_argument(self.search_init, 0)

@@ -7,103 +7,120 @@ import jax.numpy as jnp
 from flax import struct
 
 from cw_jax import norms
-from cw_jax.attacks.minimal import shrinking
-from cw_jax.attacks.minimal.landing import Excess, landing_point
-from cw_jax.attacks.minimal.view import View
+from cw_jax.attacks.minimal.line_search import Excess, first_sufficient
+from cw_jax.attacks.minimal.observation import Observation
+from cw_jax.core.arithmetic import ratio
 from cw_jax.core.problem import Problem
 
 SQUARE_DECAY = 0.95
 GRADIENT_FLOOR = 0.04  # Of the typical feature's: smaller gradients are not scaled up further.
-OPTIMISM_RATE = 0.65
-LANDING = 0.12  # Over this last share of a heat, steps fade out so that it ends right on the boundary.
-LEAP = 100  # Box widths: far enough that a step solves the linearised problem outright.
+ERROR_RATE = 0.65
+FADE = 0.12  # Over this last share of a trial, steps fade out so that it ends right on the boundary.
+FULL_STEP = 100  # In box widths.
 
 
-class Walk(NamedTuple):
+class Iterate(NamedTuple):
     delta: jax.Array
     withheld: jax.Array  # The part of the last proposal that shrinking removed.
     mean: jax.Array
     mean_square: jax.Array
     promised: jax.Array  # The shortfall that the linearised model predicted at `delta`.
-    optimism: jax.Array  # By how much such promises have fallen short.
+    linearisation_error: jax.Array  # By how much such promises have fallen short.
 
 
 class Proximal(struct.PyTreeNode):
-    """Sizes are relative to the change so far, and are annealed over each heat."""
+    """Sizes are relative to the change so far, and are annealed over each trial."""
 
-    size: float  # Of a heat's first step.
-    opening_size: float  # The same, in a candidate's first heat.
-    last_size: float  # Of a heat's last step, times the heat's length.
+    size: float  # Of a trial's first step.
+    first_trial_size: float  # The same, in a candidate's first trial.
+    last_size: float  # Of a trial's last step, times the trial's length.
     momentum: float
-    evening: float  # How far each feature's gradient is scaled by its own history: from 0, not at all, to 1.
-    last_evening: float
-    noise: float  # In a heat of the usual length.
-    noise_growth: float  # The power of the length that it grows by: a long heat has time to recover.
-    tail: float  # Uniform noise is raised to this power, so a high one kicks few features.
+    preconditioning: float  # The power of each feature's own gradient history that divides it: from 0 to 1.
+    last_preconditioning: float
+    noise: float  # In a trial of the usual length.
+    noise_growth: float  # The power of the length that it grows by: a long trial has time to recover.
+    tail: float  # Uniform noise is raised to this power, so a high one reaches few features.
     memory: float  # The share of what shrinking removed that is proposed again.
     trust: float  # How far one step may change the distance.
     last_trust: float
     overshoot: float  # Past the boundary, as a share of the clean gap.
 
-    def init(self, problem: Problem, delta: jax.Array, scatter: jax.Array) -> Walk:
+    def init(self, problem: Problem, delta: jax.Array, scatter: jax.Array) -> Iterate:
         zeros, zero = jnp.zeros_like(delta), jnp.zeros((), delta.dtype)
-        return Walk(delta + scatter, zeros, zeros, zeros, zero, zero)
+        return Iterate(delta + scatter, zeros, zeros, zeros, zero, zero)
 
-    def proposal(self, walk: Walk) -> jax.Array:
-        return walk.delta
+    def proposal(self, iterate: Iterate) -> jax.Array:
+        return iterate.delta
 
-    def step(self, problem: Problem, walk: Walk, view: View) -> Walk:
-        unit_gradient = norms.ratio(view.gradient, norms.distance("l2", view.gradient))
-        mean = view.average(walk.mean, unit_gradient, self.momentum)
-        mean_square = view.average(walk.mean_square, unit_gradient**2, SQUARE_DECAY)
-        distance = problem.distance(problem.x + view.delta)
-        lost = ~mean.any() & (view.shortfall >= 0)
-        leap = (view.opening & (view.step == 0)) | (distance == 0) | lost
+    def step(self, problem: Problem, iterate: Iterate, seen: Observation) -> Iterate:
+        norm = problem.norm
+        unit_gradient = ratio(seen.gradient, norms.l2.distance(seen.gradient))
+        mean = seen.average(iterate.mean, unit_gradient, self.momentum)
+        mean_square = seen.average(iterate.mean_square, unit_gradient**2, SQUARE_DECAY)
+        distance = problem.distance(problem.x + seen.delta)
+        lost = ~mean.any() & (seen.shortfall >= 0)
+        full_step = (seen.first_trial & (seen.step == 0)) | (distance == 0) | lost
 
-        heat = view.remaining**2
-        evening = jnp.where(leap, view.bold, self.last_evening + (self.evening - self.last_evening) * heat)
-        direction = mean * _power(mean_square * mean.size + GRADIENT_FLOOR**2, -evening / 2)
+        annealing = seen.remaining**2
+        preconditioning = jnp.where(
+            full_step,
+            seen.sign_start,
+            self.last_preconditioning + (self.preconditioning - self.last_preconditioning) * annealing,
+        )
+        direction = mean * _power(mean_square * mean.size + GRADIENT_FLOOR**2, -preconditioning / 2)
         # With no gradient to follow, try corners of the box; the offset reaches those where most values agree.
-        direction = jnp.where(lost, view.noise + view.noise.ravel()[0], direction)
+        direction = jnp.where(lost, seen.noise + seen.noise.ravel()[0], direction)
 
-        first_size = jnp.where(view.opening, self.opening_size, self.size)
-        last_size = jnp.minimum(self.last_size / view.length, first_size)
-        stride = (last_size + (first_size - last_size) * heat) * shrinking.step_unit(problem, view.delta, direction)
-        landing = jnp.minimum((view.length - 1 - view.step) / jnp.maximum(LANDING * view.length, 1), 1) ** 2
-        stride *= landing
-        kick = (
-            self.noise
-            * view.relative_length**self.noise_growth
-            * view.remaining**2.5
-            * norms.distance("linf", view.delta)
+        movable = jnp.where(problem.room(direction) > jnp.sign(direction) * seen.delta, direction, 0)
+        first_size = jnp.where(seen.first_trial, self.first_trial_size, self.size)
+        last_size = jnp.minimum(self.last_size / seen.length, first_size)
+        stride = (last_size + (first_size - last_size) * annealing) * norm.step_unit(seen.delta, direction, movable)
+        fade = jnp.minimum((seen.length - 1 - seen.step) / jnp.maximum(FADE * seen.length, 1), 1) ** 2
+        stride *= fade
+        noise = (
+            self.noise * seen.relative_length**self.noise_growth * seen.remaining**2.5 * norms.linf.distance(seen.delta)
         )
-        proposal = view.delta + landing * self.memory * walk.withheld + stride * direction
-        proposal += kick * jnp.sign(view.noise) * _power(jnp.abs(view.noise), self.tail)
-        widest = jnp.max(problem.clean.high - problem.clean.low)
-        proposal = jnp.where(leap, LEAP * widest * norms.ratio(direction, norms.distance("linf", direction)), proposal)
+        proposal = seen.delta + fade * self.memory * iterate.withheld + stride * direction
+        proposal += noise * jnp.sign(seen.noise) * _power(jnp.abs(seen.noise), self.tail)
+        proposal = jnp.where(full_step, _full_step(problem, direction), proposal)
 
-        surprise = jnp.clip(view.shortfall - walk.promised, -view.gap, view.gap)
-        optimism = (
-            jnp.where(view.step > view.opening, walk.optimism + OPTIMISM_RATE * (surprise - walk.optimism), 0) * landing
+        surprise = jnp.clip(seen.shortfall - iterate.promised, -seen.gap, seen.gap)
+        linearisation_error = (
+            jnp.where(
+                seen.step > seen.first_trial,
+                iterate.linearisation_error + ERROR_RATE * (surprise - iterate.linearisation_error),
+                0,
+            )
+            * fade
         )
-        needed = view.shortfall + optimism + view.gap * (self.overshoot * (heat + 0.02) + 1e-4)
-        trust = self.last_trust + (self.trust - self.last_trust) * heat
-        least = jnp.where(leap, jnp.where(view.best < jnp.inf, view.best / 3, 0), distance / (1 + trust))
-        most = jnp.where(leap, 1.6 * view.best, distance * (1 + 2 * trust))
-        floor = (view.haste > 0) * (1 + view.haste) * distance
+        needed = seen.shortfall + linearisation_error + seen.gap * (self.overshoot * (annealing + 0.02) + 1e-4)
+        trust = self.last_trust + (self.trust - self.last_trust) * annealing
+        least = jnp.where(full_step, jnp.where(seen.best < jnp.inf, seen.best / 3, 0), distance / (1 + trust))
+        most = jnp.where(full_step, 1.6 * seen.best, distance * (1 + 2 * trust))
+        floor = (seen.forced_growth > 0) * (1 + seen.forced_growth) * distance
         least, most = jnp.maximum(least, floor), jnp.maximum(most, floor)
-        if problem.setting.norm == "l0":
+        if norm.counts_pixels:
             least, most = jnp.maximum(jnp.floor(least), 1), jnp.ceil(most)
 
         def excess(delta: jax.Array) -> Excess:
-            size = norms.distance(problem.setting.norm, delta, problem.channel_axis)
-            return Excess(view.gain(delta) - needed, size - least, size - most)
+            size = norm.distance(delta)
+            return Excess(seen.gain(delta) - needed, size - least, size - most)
 
-        path = shrinking.path(problem, proposal, jnp.where(leap, 24, 4), view.noise)
-        delta = landing_point(path, excess, problem.setting.norm, distance.dtype)
-        withheld = jnp.where(leap, 0, jnp.clip(proposal - delta, -2 * widest, 2 * widest))
-        promised = view.shortfall - view.gain(delta)
-        return Walk(delta, withheld, mean, mean_square, promised, optimism)
+        path = norm.shrinking_path(
+            proposal, problem.low - problem.x, problem.high - problem.x, jnp.where(full_step, 24, 4), seen.noise
+        )
+        delta = first_sufficient(path, excess, norm, distance.dtype)
+        withheld = jnp.where(full_step, 0, jnp.clip(proposal - delta, -2 * problem.clean.span, 2 * problem.clean.span))
+        promised = seen.shortfall - seen.gain(delta)
+        return Iterate(delta, withheld, mean, mean_square, promised, linearisation_error)
+
+
+def _full_step(problem: Problem, direction: jax.Array) -> jax.Array:
+    """So long that shrinking it solves the linearised problem, even if the steepest features have little room."""
+    steepest = norms.linf.distance(direction)
+    roomy = jnp.max(jnp.abs(direction), where=problem.room(direction) >= problem.clean.radius / 2, initial=0)
+    unit = jnp.where((roomy > 0) & (roomy < steepest / FULL_STEP), roomy, steepest)
+    return FULL_STEP * problem.clean.span * ratio(direction, unit)
 
 
 def _power(base: jax.Array, exponent: jax.Array | float) -> jax.Array:

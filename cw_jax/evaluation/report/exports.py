@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from cw_jax.core.result import Result, Status
 from cw_jax.evaluation.findings import Accuracy, Findings
@@ -24,7 +25,7 @@ def input_table(findings: Findings) -> Table:
             "class": findings.class_name(label),
             "correct": findings.correct[row],
             "status": Status(result.status[row]).name,
-            "distance": result.distance[row],
+            "distance": findings.distances[norm][row],
             "prediction": prediction,
             "predicted_class": findings.class_name(prediction),
             "passes": result.passes[row],
@@ -38,7 +39,7 @@ def json_text(findings: Findings) -> str:
     def summary(norm: str, result: Result) -> dict[str, Any]:
         median = findings.median_distance(norm)
         return {
-            "threat_model": threat_model(result),
+            "threat_model": threat_model(findings, result),
             "median_distance": median if math.isfinite(median) else None,
             "statuses": {status.name: int(np.sum(result.status == status)) for status in Status},
             "robust_accuracy": [
@@ -57,7 +58,7 @@ def json_text(findings: Findings) -> str:
     return json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False)
 
 
-def threat_model(result: Result) -> dict[str, str]:
+def threat_model(findings: Findings, result: Result) -> dict[str, str]:
     """In words; the saved result has the arrays themselves."""
     record = result.record
     assert record is not None
@@ -72,15 +73,16 @@ def threat_model(result: Result) -> dict[str, str]:
                 if record.channel_axis is None
                 else f"pixels, with channels on axis {record.channel_axis}"
             }
-            if result.norm == "l0"
+            if findings.norms[result.norm].counts_pixels
             else {}
         ),
+        "device": f"{record.device}, in {record.precision}",
         "attack": record.attack,
         "key": str(np.asarray(record.key).tolist()),
         "versions": ", ".join(f"{name} {version}" for name, version in record.versions.items()),
     }
 
 
-def _span(values: Any) -> str:
+def _span(values: ArrayLike) -> str:
     least, most = np.min(values), np.max(values)
     return f"{least:g}" if least == most else f"{least:g} to {most:g}"

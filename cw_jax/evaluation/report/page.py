@@ -6,22 +6,23 @@ import io
 import jinja2
 from matplotlib.figure import Figure
 
-from cw_jax import norms, plots
+from cw_jax import norms
 from cw_jax.evaluation.findings import Accuracy, Findings
 from cw_jax.evaluation.report import exports, figures
+from cw_jax.files.image_batches import are_images
 
 
 def page(findings: Findings) -> str:
     def section(norm: str) -> dict[str, object]:
         result, rows = findings.results[norm], findings.closest_rows(norm)
-        drawable = rows.size > 0 and plots.are_images(findings.x)
+        drawable = rows.size > 0 and are_images(findings.x)
         return {
             "norm": norm,
-            "title": norms.NAMES[norm],
+            "title": norms.typeset(norm),
             "result": result,
             "closest": rows,
             "picture": _png(figures.closest(findings, norm)) if drawable else None,
-            "threat_model": exports.threat_model(result),
+            "threat_model": exports.threat_model(findings, result),
         }
 
     templates = jinja2.Environment(loader=jinja2.PackageLoader("cw_jax.evaluation.report", "."), autoescape=True)

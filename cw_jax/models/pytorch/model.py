@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from cw_jax._jaxpr.context import is_traced
 from cw_jax.models.pytorch.callbacks import Backward, Forward
 from cw_jax.models.pytorch.probe import Probe, why_no_gradient
 from cw_jax.models.pytorch.runner import Runner
@@ -35,7 +36,7 @@ class TorchModel:
         logits = _differentiable(probe, sample)(batch)
         # This changes no value. It declares the module's rounding, so that successes allow for it.
         bits = min(probe.mantissa_bits, jnp.finfo(logits.dtype).nmant)
-        return logits + jax.lax.reduce_precision(jnp.zeros((), logits.dtype), 8, bits)
+        return probe.output_layer.declare(logits) + jax.lax.reduce_precision(jnp.zeros((), logits.dtype), 8, bits)
 
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         # JAX returns from a call before it has run, so `attack(from_torch(Net()), x)` needs the module a while longer.
@@ -48,7 +49,7 @@ def _sample(batch: jax.Array) -> np.ndarray:
     """One input on which it is safe to try the module."""
     sample = SAMPLE_INPUT.get()
     if sample is None or sample.shape != batch.shape[1:]:
-        known = len(batch) > 0 and not isinstance(batch, jax.core.Tracer)
+        known = len(batch) > 0 and not is_traced(batch)
         sample = np.asarray(batch)[0] if known else np.full(batch.shape[1:], 0.5)
     return np.array(sample, batch.dtype)
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import itertools
+import re
 import threading
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,9 +11,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from cw_jax._jaxpr.output_layer import OutputLayer
 from cw_jax.models.pytorch.operations import Operation, Recorder
 from cw_jax.models.pytorch.runner import Runner
 from cw_jax.models.pytorch.snapshot import Snapshot
+
+# In the names of operators. A product with a vector may only average an ensemble, so it is not among the first.
+WEIGHTS = re.compile(r"mm\b|conv|linear")
+SQUASHING = re.compile("sigmoid|softmax|softplus|exp(?!and)|tanh|erf|clamp|minimum")
+LOGARITHM = re.compile("log|softplus")
 
 # Otherwise one trial's snapshot could hold another's changes.
 _lock = threading.RLock()
@@ -30,6 +38,7 @@ class Probe(NamedTuple):
     double_output: bool
     mantissa_bits: int  # Of the coarsest float type in use.
     random: bool
+    output_layer: OutputLayer
 
     @classmethod
     def of(cls, runner: Runner, sample: np.ndarray) -> "Probe":
@@ -51,7 +60,14 @@ class Probe(NamedTuple):
             logits.dtype == torch.float64,
             min([input_bits, *(operation.mantissa_bits for operation in trial.operations)]),
             any(operation.random for operation in trial.operations),
+            _output_layer(trial.operations),
         )
+
+
+def _output_layer(operations: list[Operation]) -> OutputLayer:
+    names = (operation.name for operation in reversed(operations))
+    last = " ".join(itertools.takewhile(lambda name: not WEIGHTS.search(name), names))
+    return OutputLayer(bool(SQUASHING.search(last)), bool(LOGARITHM.search(last)))
 
 
 def why_no_gradient(runner: Runner, sample: np.ndarray) -> str | None:

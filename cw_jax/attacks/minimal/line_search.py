@@ -1,4 +1,4 @@
-"""Finding where on a shrinking path a step should land. This costs no pass through the model."""
+"""A line search along a shrinking path, on the linearised model. It costs no pass through the model."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,10 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from cw_jax.attacks.minimal.shrinking import Path
-
-# The paths of L2 and L∞ are nearly straight, so a chord does the rest. Sparse ones turn at every feature.
-HALVINGS = {"l2": 5, "linf": 8, "l1": 14, "l0": 14}
+from cw_jax.norms import Norm, Path
 
 
 class Excess(NamedTuple):
@@ -24,16 +21,16 @@ class Excess(NamedTuple):
         return (self.margin >= 0) & (self.least >= 0) | (self.most >= 0)
 
 
-def landing_point(path: Path, excess: Callable[[jax.Array], Excess], norm: str, dtype: jnp.dtype) -> jax.Array:
+def first_sufficient(path: Path, excess: Callable[[jax.Array], Excess], norm: Norm, dtype: jnp.dtype) -> jax.Array:
     """The first point of the path that is large enough."""
 
     def halve(_: int, bracket: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         start, width = bracket[0], bracket[1] / 2
         return jnp.where(excess(path(start + width)).enough, start, start + width), width
 
-    start, width = jax.lax.fori_loop(0, HALVINGS[norm], halve, (jnp.zeros((), dtype), jnp.ones((), dtype)))
+    start, width = jax.lax.fori_loop(0, norm.halvings, halve, (jnp.zeros((), dtype), jnp.ones((), dtype)))
     small, large = path(start), path(start + width)
-    if norm == "l0":
+    if norm.counts_pixels:
         return large
     margin, least, most = map(_share_beyond_zero, excess(small), excess(large))
     return large + (small - large) * jnp.maximum(jnp.minimum(margin, least), most)

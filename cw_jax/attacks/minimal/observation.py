@@ -1,4 +1,4 @@
-"""What the race tells a mover about the step it is on."""
+"""What a step rule is told about the point just tried."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 USUAL_LENGTH = 20
 
 
-class View(NamedTuple):
+class Observation(NamedTuple):
     delta: jax.Array  # The change just tried.
     shortfall: jax.Array  # The margin missing there, toward this candidate's class.
     gradient: jax.Array  # Of that margin.
@@ -16,14 +16,14 @@ class View(NamedTuple):
     best: jax.Array  # The least distance that any candidate has reached.
     noise: jax.Array  # Uniform in [-1, 1], new at each step.
     step: jax.Array
-    length: jax.Array  # Of this heat, in steps.
-    opening: jax.Array  # This is the candidate's first heat.
-    bold: jax.Array  # This candidate distrusts the gradient's sizes.
-    haste: jax.Array  # The share by which the change must grow: 0, unless a first success is overdue.
+    length: jax.Array  # Of this trial, in steps.
+    first_trial: jax.Array  # This is the candidate's first trial.
+    sign_start: jax.Array  # This candidate's first step uses only the signs of the gradient.
+    forced_growth: jax.Array  # The share by which the change must grow: 0, unless a first success is overdue.
 
     @property
     def remaining(self) -> jax.Array:
-        """Falls from 1 to 0 over the heat."""
+        """Falls from 1 to 0 over the trial."""
         return (1 - self.step / (self.length - 1).clip(1)).astype(self.gap.dtype)
 
     @property
@@ -35,5 +35,5 @@ class View(NamedTuple):
         return jnp.vdot(self.gradient, delta - self.delta, precision="highest")
 
     def average(self, mean: jax.Array, sample: jax.Array, decay: float) -> jax.Array:
-        """An exponential average over this heat, with no bias toward its start."""
+        """An exponential average over this trial, with no bias toward its start."""
         return mean + (sample - mean) * (1 - decay) / (1 - decay ** (self.step + 1).astype(self.gap.dtype))

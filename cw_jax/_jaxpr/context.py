@@ -1,0 +1,54 @@
+"""The state of JAX around a call: transformations in progress, settings, and options for its compiler."""
+
+import contextlib
+from collections.abc import Callable
+
+import jax
+from jax.extend.core import get_opaque_trace_state
+
+THREAD_LOCAL = (
+    jax.default_device,
+    jax.enable_x64,
+    jax.default_matmul_precision,
+    jax.threefry_partitionable,
+    jax.debug_nans,
+    jax.debug_infs,
+)
+
+
+def is_traced(tree: object) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def under_trace() -> bool:
+    """Whether this runs inside the user's `jit`, `vmap` or `grad`."""
+    current = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return bool(current != get_opaque_trace_state())
+
+
+def jit_is_disabled() -> bool:
+    return bool(jax.config.values["jax_disable_jit"])
+
+
+def chosen_device() -> "jax.Device | str | None":  # type: ignore[name-defined]
+    return jax.default_device.value
+
+
+def full_precision() -> contextlib.AbstractContextManager[None]:
+    """Float32 products stay float32 on GPUs and TPUs too, unless the user has chosen a precision."""
+    return jax.default_matmul_precision(jax.default_matmul_precision.value or "highest")
+
+
+def settings_for_threads() -> Callable[[], object]:
+    """A function that gives another thread the settings of this one."""
+    settings = [(context, context.value) for context in THREAD_LOCAL]
+    return lambda: [context(value).__enter__() for context, value in settings]
+
+
+def compiler_options(platform: str) -> dict[str, int | bool]:
+    if platform != "cpu":
+        return {}
+    # XLA leaves AVX-512 off unless asked. Its older emitters, gone in jax 0.11, halve the compile time.
+    older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+    return {"xla_cpu_prefer_vector_width": 512, **older}

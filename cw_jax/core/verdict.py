@@ -1,0 +1,136 @@
+"""Judging the very arrays that the user gets back, on a second trace of the model that takes a real batch.
+
+The batch also holds two far corners of the first input's box, and the first example once more. The corners expose a
+model that mixes rows or returns probabilities, and the copy one whose output depends on position or on chance.
+"""
+
+import chex
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from cw_jax._jaxpr.tracing import Traced
+from cw_jax.core.arithmetic import finite_part, ratio, select, take
+from cw_jax.core.clean import Clean
+from cw_jax.core.discretization import discretize
+from cw_jax.core.problem import Problem, unchanged
+from cw_jax.core.result import Result, Status
+from cw_jax.core.rows import Fault, Row, in_blocks
+from cw_jax.core.setting import Setting
+from cw_jax.models.classifier import Classifier
+from cw_jax.models.judging import Outputs, fooled
+from cw_jax.norms import Norm
+
+EXTRA_ROWS = 3
+# Between two programs a rounding can flip a quantised activation, so only a large difference is a fault.
+PROGRAMS_DIFFER = 0.01
+SUM_TOLERANCE = 0.02  # A softmax in bfloat16 sums to 1 this closely.
+
+
+class Judge(struct.PyTreeNode):
+    setting: Setting
+    norm: Norm
+    batched: Traced  # The model on `slots + EXTRA_ROWS` inputs.
+    lowers_radius: chex.Array
+    refuses_probabilities: chex.Array  # A run decides this once: on few, tightly bounded rows it could err.
+
+
+def finish(judge: Judge, rows: Row, count: jax.Array, slots: int) -> tuple[Result, jax.Array]:
+    """Bring each best point onto the lattice if there is one, and judge it. Also returns each row's `Fault`."""
+    setting, model = judge.setting, judge.setting.model
+
+    def repair(row: Row) -> Row:
+        problem = Problem(setting, judge.norm, row.clean, row.passes, verdict_draws=True)
+        best, passes = discretize(problem, row.best, judge.lowers_radius)
+        best = select(best.met, best, unchanged(setting, row.clean))
+        return row._replace(best=best, passes=row.passes + passes * model.draws.per_verdict)
+
+    def finish_block(block: Row) -> tuple[Result, jax.Array]:
+        # The closest of many noisy tries is partly luck, which a repair on more draws takes out.
+        if setting.threat.intervals is not None or model.draws.random:
+            block = jax.vmap(repair)(block)
+        x, first = setting.threat.returned(block.best.point), take(block, 0)
+        points, (up, down) = x.astype(block.clean.x.dtype), _corners(first.clean)
+        batch = jnp.concatenate([up[None], points, down[None], points[:1]])
+        outputs = model.sample(judge.batched, batch, setting.draw_key(2**31 - 1), verdict=True)
+        probabilities = judge.refuses_probabilities & _like_probabilities(model, outputs.logits)
+        faults = [probabilities, _copy_differs(judge, first, outputs.logits)]
+        fault = jnp.select(faults, [Fault.PROBABILITIES.value, Fault.UNREPEATABLE.value])
+        block = block._replace(fault=jnp.where(block.fault > 0, block.fault, fault))
+        return jax.vmap(lambda *row: _verdict(judge, *row))(block, x, take(outputs, slice(1, -2)))
+
+    return in_blocks(finish_block, (rows,), slots, count)
+
+
+def _corners(clean: Clean) -> tuple[jax.Array, jax.Array]:
+    """Where the margin should be largest and smallest."""
+    rising = jnp.where(clean.gradient == 0, clean.high - clean.x > clean.x - clean.low, clean.gradient > 0)
+    up, down = jnp.where(rising, clean.high, clean.low), jnp.where(rising, clean.low, clean.high)
+    # Two opposite corners would leave the mean of the batch where it is.
+    return up, down + (clean.x - down) / 4
+
+
+def _copy_differs(judge: Judge, first: Row, logits: jax.Array) -> jax.Array:
+    if judge.setting.model.draws.random:
+        return jnp.bool_(False)
+    goal, original, copy = first.clean.goal, logits[1, 0], logits[-1, 0]
+    allowance = Problem(judge.setting, judge.norm, first.clean).goal(original).confidence - goal.confidence
+    return jnp.abs(goal.margin(original) - goal.margin(copy)) > allowance
+
+
+def _like_probabilities(model: Classifier, logits: jax.Array) -> jax.Array:
+    outputs = logits[..., int(model.lone_logit) :]
+    defined = ~jnp.isnan(outputs).any(-1)
+    least, most = outputs.min(-1), outputs.max(-1)
+    sums = outputs.sum(-1)
+
+    def always(condition: jax.Array) -> jax.Array:
+        return defined.any() & jnp.all(condition, where=defined)
+
+    def sum_to(total: float) -> jax.Array:
+        return always((least >= 0) & (jnp.abs(sums / total - 1) <= SUM_TOLERANCE)) & (not model.lone_logit)
+
+    # Logits can stay between 0 and 1 too, so that counts only where the model's last operations could be the cause.
+    squashed = always((least >= 0) & (most <= 1 + SUM_TOLERANCE)) & (jnp.max(most, where=defined, initial=0) > 0)
+    log_sigmoid = always(most <= 0) & (model.lone_logit and model.output_layer.takes_logarithm)
+    return sum_to(1) | (squashed | sum_to(100) | log_sigmoid) & model.output_layer.squashes
+
+
+def _verdict(judge: Judge, row: Row, x: jax.Array, outputs: Outputs) -> tuple[Result, jax.Array]:
+    clean, best, draws = row.clean, row.best, judge.setting.model.draws
+    problem, goal, holds = Problem(judge.setting, judge.norm, clean), clean.goal, fooled(outputs, clean.goal, draws)
+    allowance = problem.goal(best.logits).confidence - goal.confidence
+    tolerance = (
+        PROGRAMS_DIFFER * (finite_part(clean.scale) + jnp.abs(best.margin) + _lead(best.logits)) + 10 * allowance
+    )
+    differs = jnp.abs(goal.margin(problem.effective(outputs)) - best.margin) > tolerance
+    unrepeatable = (differs | best.met & ~holds) & (not draws.random)
+    fault = jnp.where((row.fault == 0) & unrepeatable, Fault.UNREPEATABLE.value, row.fault).astype(jnp.int32)
+
+    success, already = (fault == 0) & best.met & holds, unchanged(judge.setting, clean).met
+    status = jnp.select(
+        [success & already, success, fault > 0, ~row.finite],
+        [Status.ALREADY.value, Status.FOUND.value, Status.INVALID.value, Status.NON_FINITE.value],
+        Status.NOT_FOUND.value,
+    )
+    logits = jnp.where(success | ~best.met, outputs.logits.mean(0), clean.logits)
+    gap = goal.shortfall(clean.logits)
+    result = Result(
+        x=x,
+        success=success,
+        status=status.astype(jnp.int32),
+        distance=jnp.where(success, problem.distance(x.astype(clean.x.dtype)), jnp.inf),
+        prediction=goal.prediction(logits),
+        margin=jnp.nan_to_num(goal.margin(logits), nan=-jnp.inf, posinf=jnp.inf, neginf=-jnp.inf),
+        label=goal.label,
+        passes=row.passes + draws.per_verdict,
+        allowance=jnp.where(already, 0, finite_part(ratio(allowance, jnp.maximum(gap, 0) + allowance))),
+        norm=judge.norm.name,
+        targeted=goal.targeted,
+    )
+    return result, fault
+
+
+def _lead(logits: jax.Array) -> jax.Array:
+    """A scale for the logits that neither an offset nor masked classes distort."""
+    return finite_part(jnp.minimum(jnp.abs(jnp.max(logits)), jnp.max(logits) - jnp.min(logits)))

@@ -1,0 +1,166 @@
+"""One call of an attack, with its shapes checked and its functions traced."""
+
+from typing import NamedTuple, Protocol, TypedDict
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import ArrayLike
+
+from cw_jax import norms
+from cw_jax._jaxpr import analysis, context
+from cw_jax.core.arithmetic import take
+from cw_jax.core.engine import Job
+from cw_jax.core.lanes import Lanes
+from cw_jax.core.method import Method, Task
+from cw_jax.core.record import Record, describe, versions
+from cw_jax.core.result import FIELDS, Result
+from cw_jax.core.setting import Setting
+from cw_jax.core.threat import Bounds, Inputs, as_batch, describe_inputs, describe_threat, find_channel_axis
+from cw_jax.core.user_parts import traced_method, traced_norm
+from cw_jax.core.verdict import EXTRA_ROWS, Judge
+from cw_jax.execution.layout import AnyMesh, first_device
+from cw_jax.goals import Goal
+from cw_jax.models.batch import Model, trace_batch
+from cw_jax.models.classifier import Classifier
+from cw_jax.norms import Norm
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of every attack call."""
+
+    targets: ArrayLike | None
+    bounds: Bounds | None
+    levels: int | None
+    confidence: ArrayLike
+    mask: ArrayLike | None
+    channel_axis: int | str | None
+    key: jax.Array | None
+    mesh: AnyMesh | None
+
+
+class Settings(Protocol):
+    """What a call needs of an attack."""
+
+    @property
+    def norm(self) -> str | Norm: ...
+
+    def method(self, task: Task) -> Method: ...
+
+    def advice(self) -> str: ...
+
+
+class Call(NamedTuple):
+    attack: Settings
+    model: Model
+    norm: Norm
+    method: Method
+    setting: Setting
+    inputs: Inputs
+    channel_axis: int | None
+    mesh: AnyMesh | None
+
+    @classmethod
+    def of(
+        cls, attack: Settings, model: Model, values: ArrayLike, labels: ArrayLike | None, options: Options
+    ) -> "Call":
+        if unknown := set(options) - set(names := Options.__annotations__):
+            raise TypeError(f"Unknown argument {min(unknown)!r}. An attack takes: {', '.join(names)}.")
+        targets, mesh = options.get("targets"), options.get("mesh")
+        if labels is not None and targets is not None:
+            raise ValueError("Give labels (the classes to leave) or targets (the classes to reach), not both.")
+        if not isinstance(mesh, AnyMesh | None):
+            raise TypeError(f'mesh must be a mesh, such as jax.make_mesh((jax.device_count(),), ("d",)); got {mesh!r}.')
+        if not hasattr(attack, "norm"):
+            raise TypeError(f'{type(attack).__name__} needs a norm, such as norm = "l2".')
+        x, goal, norm = as_batch(values), Goal(None, None, targets is not None), norms.resolve(attack.norm)
+        threat = describe_threat(x, options.get("bounds"), options.get("levels"), goal)
+        axis = find_channel_axis(options.get("channel_axis", "auto"), x.shape, needed=norm.counts_pixels)
+        classifier = Classifier.of(model, threat.example, threat.sample(x))
+        wanted, confidence = labels if targets is None else targets, options.get("confidence", 0.0)
+        inputs = describe_inputs(x, wanted, confidence, options.get("mask"), threat, classifier.output_shape)
+
+        setting, example = (
+            Setting(classifier, threat, _as_key(options.get("key"))),
+            jax.ShapeDtypeStruct(x.shape[1:], threat.work_dtype),
+        )
+        norm = traced_norm(norm.with_channel_axis(axis), example)
+        method = attack.method(Task(example, classifier.output_shape, goal, norm, classifier.draws.per_pass))
+        return cls(attack, model, norm, traced_method(method, setting, norm), setting, inputs, axis, mesh)
+
+    @classmethod
+    def on_host(
+        cls, attack: Settings, model: Model, x: ArrayLike, labels: ArrayLike | None, options: Options
+    ) -> "Call":
+        """The same, with the data in NumPy arrays."""
+        moved = {name: jax.device_get(value) for name, value in options.items() if name not in ("key", "mesh")}
+        return cls.of(attack, model, jax.device_get(x), jax.device_get(labels), options | moved)  # type: ignore[arg-type]
+
+    def rows(self, index: np.ndarray | slice) -> Inputs:
+        """These inputs as the engine takes them."""
+        inputs = take(self.inputs, index)
+        return inputs.replace(x=inputs.x.astype(self.setting.threat.work_dtype))
+
+    def job(self, lanes: Lanes) -> Job:
+        return Job(self.setting, self.norm, self.method, lanes)
+
+    def judge(self, slots: int) -> Judge:
+        classifier, threat = self.setting.model, self.setting.threat
+
+        def traced(count: int) -> chex.ArrayTree:
+            return trace_batch(self.model, count, threat.example, threat.sample(self.inputs.x))
+
+        batched = traced(slots + EXTRA_ROWS)
+        # Constants may depend on the size of the batch, so only a second trace of one size is proof.
+        if not (
+            analysis.same_numbers(classifier.single, batched) or analysis.same_numbers(classifier.single, traced(1))
+        ):
+            raise ValueError(
+                "The model draws new random numbers outside JAX each time it is called, and a compiled attack would "
+                "see only one draw. Switch that off, or draw them from a key and wrap the model in cw.models.eot."
+            )
+        lowers_radius = self.method.lowers_radius and not classifier.draws.random
+        return Judge(self.setting, self.norm, batched, np.bool_(lowers_radius), np.True_)
+
+    def record(self, rows: np.ndarray | slice = slice(None)) -> Record:
+        threat, inputs = self.setting.threat, take(self.inputs.replace(x=None), rows)
+        return Record(
+            attack=describe(self.attack),
+            low=threat.low,
+            high=threat.high,
+            levels=None if threat.intervals is None else threat.intervals + 1,
+            confidence=inputs.confidence,
+            mask=inputs.mask,
+            channel_axis=None if self.channel_axis is None else self.channel_axis + 1,
+            key=jax.random.key_data(self.setting.key),
+            versions=versions(),
+            device=first_device(self.mesh).device_kind,
+            precision=str(self.setting.model.precision),
+            advice=self.attack.advice(),
+        )
+
+    def blank(self, count: int) -> Result:
+        """A result of zeros, with no `x`."""
+        dtypes = {"success": bool} | dict.fromkeys(("distance", "margin", "allowance"), self.setting.threat.work_dtype)
+        columns = {name: None if name == "x" else np.zeros(count, dtypes.get(name, np.int32)) for name in FIELDS}
+        return Result(**columns, norm=self.norm.name, targeted=self.setting.threat.goal.targeted, record=None)
+
+
+def with_originals(x: chex.Array, result: Result) -> Result:
+    """The result with the user's own values, in their own dtype, wherever the attack changed nothing."""
+    xp = jnp if context.is_traced((x, result)) or isinstance(x, jax.Array) else np
+    found = xp.asarray(result.x)
+    with np.errstate(over="ignore"):
+        changed = xp.asarray(result.success).reshape(-1, *[1] * (x.ndim - 1)) & (found != x.astype(found.dtype))
+    return result.replace(x=xp.where(changed, found, x))
+
+
+def _as_key(key: chex.Array | None) -> jax.Array:
+    if key is None:
+        return jax.random.key(0)
+    if jax.dtypes.issubdtype(getattr(key, "dtype", int), jax.dtypes.prng_key) and key.shape == ():
+        return key
+    if np.shape(key) == (2,) and getattr(key, "dtype", None) == np.uint32:
+        return jax.random.wrap_key_data(key)
+    raise TypeError(f"key must be one JAX key, such as jax.random.key(0); got {key!r}.")

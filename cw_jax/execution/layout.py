@@ -1,0 +1,83 @@
+"""Where inputs run: how many at a time, and on which devices."""
+
+import dataclasses
+import math
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, AxisType, Mesh
+
+from cw_jax._jaxpr.context import chosen_device
+from cw_jax.core import lanes
+from cw_jax.models.classifier import Classifier
+
+AnyMesh = Mesh | AbstractMesh
+
+INPUTS = "cw_inputs"
+CPU_CACHE_VALUES = 100_000  # The largest activation of all lanes together should stay in one core's cache.
+CPU_MOST_LANES = 64
+ACCELERATOR_BYTES = 2**34  # Assumed of a device that does not say.
+BYTES_PER_ACTIVATION = 16  # A float32 value and its gradient, in half of the memory.
+ACCELERATOR_MOST_LANES = 2048
+SHARING_COST = 1.25  # Devices that share one input exchange their lanes at every step.
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The mesh, if there is one, has two axes. Devices along the second work on the same inputs and split the lanes."""
+
+    slots: int  # Inputs that one device steps together.
+    mesh: AnyMesh | None = None
+
+    @property
+    def shards(self) -> int:
+        return 1 if self.mesh is None else self.mesh.shape[INPUTS]
+
+    @property
+    def devices_per_input(self) -> int:
+        return 1 if self.mesh is None else self.mesh.shape[lanes.AXIS]
+
+    def assign(self, count: int, size: int) -> "Assignment":
+        """Give `count` inputs to the shards in turn, each of which holds `size` rows."""
+        order = np.arange(size * self.shards).reshape(size, self.shards).T
+        counts = (order < count).sum(1, dtype=np.int32)
+        return Assignment(np.minimum(order.ravel(), count - 1), np.argsort(order.ravel())[:count], counts)
+
+
+@dataclasses.dataclass(frozen=True)
+class Assignment:
+    """Of inputs to the rows of all shards."""
+
+    sources: np.ndarray  # The input that each row holds. Padding repeats the last.
+    places: np.ndarray  # The row that holds each input.
+    counts: np.ndarray  # Of real rows, on each shard.
+
+
+def best_lanes(model: Classifier, mesh: AnyMesh | None) -> int:
+    """The lanes that one device should pass through this model together."""
+    device = first_device(mesh)
+    if device.platform == "cpu":
+        count = min(CPU_CACHE_VALUES // max(model.activations), CPU_MOST_LANES)
+    else:
+        memory = (device.memory_stats() or {}).get("bytes_limit", ACCELERATOR_BYTES)
+        count = min(memory // BYTES_PER_ACTIVATION // sum(model.activations), ACCELERATOR_MOST_LANES)
+    return 1 << max(count, 1).bit_length() - 1
+
+
+def first_device(mesh: AnyMesh | None) -> "jax.Device":  # type: ignore[name-defined]
+    if isinstance(mesh, Mesh):
+        return mesh.local_devices[0]
+    chosen = chosen_device()
+    return jax.local_devices(backend=chosen)[0] if chosen is None or isinstance(chosen, str) else chosen
+
+
+def arranged(devices: AnyMesh, count: int, lanes_each: int) -> AnyMesh:
+    """A user's mesh of any shape, as the two axes that finish `count` inputs soonest."""
+
+    def time_taken(sharing: int) -> float:
+        turns = math.ceil(max(count, 1) * sharing / devices.size) * math.ceil(lanes_each / sharing)
+        return turns * (SHARING_COST if sharing > 1 else 1)
+
+    sharing = min((n for n in range(1, devices.size + 1) if devices.size % n == 0), key=time_taken)
+    shape, axes = (devices.size // sharing, sharing), ((INPUTS, lanes.AXIS), (AxisType.Auto,) * 2)
+    return Mesh(devices.devices.reshape(shape), *axes) if isinstance(devices, Mesh) else AbstractMesh(shape, *axes)

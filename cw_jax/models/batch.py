@@ -1,0 +1,98 @@
+"""Tracing a user's model on a batch, and refusing one that cannot be attacked as it is."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Iterator
+
+import flax.errors
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cw_jax._jaxpr import analysis, context
+from cw_jax._jaxpr.tracing import Traced, trace
+from cw_jax.models.defences import Defended
+from cw_jax.models.judging import Outputs
+from cw_jax.models.sample_input import SAMPLE_INPUT
+
+Model = Callable[[jax.Array], jax.Array]
+
+STATEFUL = (flax.errors.TraceContextError, flax.errors.InvalidRngError, flax.errors.ModifyScopeVariableError)
+NNX_BOOKKEEPING = re.compile("Cannot mutate RngCount|Cannot extract graph node from different trace level")
+STATEFUL_MODEL = (
+    "The model changes its state or draws random numbers when called, as live dropout and batch norm do. "
+    "Put it in evaluation mode (model.eval() in NNX, train=False in Linen). "
+    "If the randomness is a defence, wrap it in cw.models.eot."
+)
+
+
+def trace_batch(model: Model, count: int, example: jax.ShapeDtypeStruct, sample: np.ndarray | None = None) -> Traced:
+    """The model on `count` inputs and a key's raw data, returning one row of `Outputs` for each."""
+    defended = Defended.of(model)
+    if not callable(defended.logits):
+        raise TypeError(f"The model must be callable, from a batch to its logits; got {type(model).__name__}.")
+
+    def apply(model: Defended, x: jax.Array, key: jax.Array) -> Outputs:
+        logits = model(x, jax.random.wrap_key_data(key) if model.random else None)
+        rows = _rows(logits, count)
+        return Outputs(rows, None if model.accept is None else _acceptance(model.accept(x, logits), count))
+
+    def apply_to_copy(x: jax.Array, key: jax.Array) -> Outputs:
+        from cw_jax.models.nnx_copies import with_copied_modules
+
+        seed = jax.random.wrap_key_data(key) if defended.random else None
+        logits, accept = with_copied_modules((defended.logits, defended.accept), seed)
+        return apply(defended.replace(logits=logits, accept=accept), x, key)
+
+    shapes = jax.ShapeDtypeStruct((count, *example.shape), example.dtype), key_shape()
+    with _tracing_a_model(sample):
+        try:
+            return trace(functools.partial(apply, defended), *shapes)
+        except (flax.errors.TraceContextError, ValueError) as error:
+            if not NNX_BOOKKEEPING.search(str(error)):
+                raise
+        traced = trace(apply_to_copy, *shapes)
+    if not defended.random and analysis.draws_random_numbers(traced):
+        raise ValueError(STATEFUL_MODEL)
+    return traced
+
+
+@contextlib.contextmanager
+def _tracing_a_model(sample: np.ndarray | None) -> Iterator[None]:
+    token = SAMPLE_INPUT.set(sample)
+    try:
+        with context.full_precision():
+            yield
+    except STATEFUL as error:
+        raise ValueError(STATEFUL_MODEL) from error
+    finally:
+        SAMPLE_INPUT.reset(token)
+
+
+def key_shape() -> jax.ShapeDtypeStruct:
+    return jax.eval_shape(lambda: jax.random.key_data(jax.random.key(0)))
+
+
+def _acceptance(answer: jax.Array, count: int) -> jax.Array:
+    answer = jnp.asarray(answer)
+    if answer.size != count:
+        raise ValueError(f"accept must return one answer for each of {count} input(s); got shape {answer.shape}.")
+    return answer.reshape(count) if jnp.issubdtype(answer.dtype, jnp.floating) else answer.reshape(count) > 0
+
+
+def _rows(output: jax.Array, count: int) -> jax.Array:
+    if not hasattr(output, "shape") or not hasattr(output, "dtype"):
+        shapes = jax.tree.map(jnp.shape, output, is_leaf=lambda node: hasattr(node, "shape"))
+        raise TypeError(
+            f"The model must return one array of logits, but returned a {type(output).__name__} of shapes {shapes}. "
+            "Wrap it in a function that picks out the logits."
+        )
+    if not jnp.issubdtype(output.dtype, jnp.floating):
+        raise TypeError(f"The model must return logits, which are floats; it returned {output.dtype}.")
+    # A model that ends in squeeze() loses its batch axis when given one input.
+    if not ((output.ndim in (1, 2) and len(output) == count) or (count == 1 and output.ndim < 2)):
+        raise ValueError(
+            f"For {count} input(s) the model must return logits of shape ({count}, classes); got {output.shape}."
+        )
+    return output.reshape(count, -1)
