@@ -63,8 +63,8 @@ def test_files_keep_names_as_text_and_are_not_replaced(honest, tmp_path):
 
 
 @pytest.mark.slow
-def test_quantisation_without_bpda_is_called_out():
-    evaluation = evaluate(lambda x: T(jnp.round(x * 256) / 256), surrogate=T)
+def test_a_gradient_that_no_rule_repairs_is_called_out():
+    evaluation = evaluate(cw.models.bpda(T, lambda x: 0 * T(x)), surrogate=T)
     assert "bpda" in warnings_of(evaluation)["zero gradients"]
     assert any("surrogate" in sign.finding for sign in evaluation.warnings)
     # What beat the attack is kept.

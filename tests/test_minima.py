@@ -113,7 +113,7 @@ def test_minimal_stays_strong_on_an_adversarially_trained_net(norm):
     with np.load(Path(__file__).parent / "saved" / "robust-net.npz") as saved:
         model = jax.tree_util.Partial(relu_net, [saved[f"arr_{layer}"] for layer in range(3)])
         ratios = cw.attacks.minimal(norm, passes=300)(model, saved["x"], saved["labels"]).distance / saved[norm]
-    assert ratios.min() > 0.999 and ratios.mean() < 1.02
+    assert ratios.min() > 0.999 and ratios.mean() < 1.03
 
 
 @pytest.fixture

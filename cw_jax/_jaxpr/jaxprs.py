@@ -83,6 +83,18 @@ def evaluate(
     return read(body.outvars)
 
 
+def pruned(jaxpr: Any) -> Any:
+    """Without the equations whose results are never used."""
+    body, kept = opened(jaxpr), []
+    needed = set(map(id, body.outvars))
+    for equation in reversed(body.eqns):
+        if equation.effects or any(id(output) in needed for output in equation.outvars):
+            needed.update(map(id, equation.invars))
+            kept.append(equation)
+    body = body.replace(eqns=kept[::-1])
+    return body if jaxpr is opened(jaxpr) else jaxpr.replace(jaxpr=body)
+
+
 def dependents(jaxpr: Jaxpr, source: Var) -> set[int]:
     """The ids of the variables that are computed from `source`."""
     found = {id(source)}

@@ -30,7 +30,7 @@ class Job(struct.PyTreeNode):
     lanes: Lanes = struct.field(pytree_node=False)
 
     def problem(self, row: Row) -> Problem:
-        return Problem(self.setting, self.norm, row.clean, row.passes, self.lanes)
+        return Problem(self.setting, self.norm, row.clean, row.passes, lanes=self.lanes)
 
 
 def clean_pass(setting: Setting, inputs: Inputs, count: jax.Array, slots: int) -> Row:

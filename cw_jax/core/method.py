@@ -11,6 +11,7 @@ from flax import struct
 from cw_jax.core.arithmetic import Tree, select
 from cw_jax.core.problem import Probe, Problem
 from cw_jax.goals import Goal
+from cw_jax.models.classifier import Classifier
 from cw_jax.norms import Norm
 
 SLOTS = "cw_slots"
@@ -20,10 +21,13 @@ class Task(NamedTuple):
     """The shapes that an attack is about to run on."""
 
     example: jax.ShapeDtypeStruct
-    output_shape: tuple[int, ...]
     goal: Goal  # With no label or confidence.
     norm: Norm
-    draws: int
+    model: Classifier
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return self.model.output_shape
 
 
 class Method(struct.PyTreeNode):
@@ -86,6 +90,10 @@ class Method(struct.PyTreeNode):
             The next state, and whether the search is over.
         """
         return state, jnp.bool_(True)
+
+    def substitutions(self) -> tuple[str, ...]:
+        """The operations whose gradient this method replaces."""
+        return ()
 
     def lanes(self) -> int:
         """How many passes one step makes.

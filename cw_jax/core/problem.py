@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from cw_jax._jaxpr.gradient_rules import Rules
 from cw_jax._jaxpr.rounding import FLOAT16
 from cw_jax.core import allowance
 from cw_jax.core.arguments import require_like
@@ -57,6 +58,7 @@ class Problem(struct.PyTreeNode):
     norm: Norm
     clean: Clean
     tick: jax.Array | int = 0  # Differs between passes, so that a random model gets fresh draws.
+    rules: Rules | None = None  # For the gradient. Values are always the true model's.
     lanes: Lanes = struct.field(pytree_node=False, default=Lanes(1))
     verdict_draws: bool = struct.field(pytree_node=False, default=False)
 
@@ -143,7 +145,8 @@ class Problem(struct.PyTreeNode):
         return probe, lambda weights: pull_back(weights)[0]
 
     def logits(self, point: jax.Array) -> jax.Array:
-        return self.effective(self.setting.model(point, self.setting.draw_key(self.tick), verdict=self.verdict_draws))
+        key = self.setting.draw_key(self.tick)
+        return self.effective(self.setting.model(point, key, verdict=self.verdict_draws, rules=self.rules))
 
     def effective(self, outputs: Outputs) -> jax.Array:
         return effective_logits(outputs, self.clean.goal, self.setting.model.draws, self.clean.scale)

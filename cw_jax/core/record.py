@@ -29,6 +29,7 @@ class Record:
     versions: dict[str, str]
     device: str
     precision: str
+    substitutions: str  # The operations for which the attack tried another gradient than the true one.
     advice: str  # What to change if an input was not fooled.
 
 

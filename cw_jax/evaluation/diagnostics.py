@@ -10,7 +10,7 @@ import numpy as np
 
 from cw_jax import norms
 from cw_jax.attacks import minimal
-from cw_jax.core.result import Result, Status, rounding_note
+from cw_jax.core.result import NOTABLE_ALLOWANCE, Result, Status, rounding_note
 from cw_jax.evaluation.line_search import LineSearch
 from cw_jax.evaluation.study import Study, merged
 from cw_jax.execution.checks import units_warning
@@ -19,6 +19,7 @@ from cw_jax.norms import Norm
 SAMPLE = 32
 LONGER_SAMPLE = 16
 NOTABLE_SHARE = 0.1  # Of a sample; one odd input is no pattern.
+FEW = 0.01
 NOTABLE_GAIN = 0.05
 MASKING = "This is gradient masking. Give the attack a smooth gradient with cw.models.bpda, and evaluate again."
 
@@ -66,13 +67,13 @@ def model_signs(study: Study, correct: np.ndarray) -> list[Sign]:
     if len(rows) == 0:
         return signs
     flat = study.flat(rows)
-    if flat.mean() >= NOTABLE_SHARE:
+    if flat.mean() >= NOTABLE_SHARE and not setting.model.steps:
         finding = f"The gradient is zero at {flat.sum()} of {len(rows)} inputs checked."
         signs.append(
             Sign(
                 "zero gradients",
                 finding,
-                "Return logits, not probabilities, and wrap any step without a gradient in cw.models.bpda.",
+                "Wrap any step without a gradient in cw.models.bpda.",
             )
         )
     return signs
@@ -106,7 +107,8 @@ def attack_signs(
     ):
         if count := np.sum(result.status == status):
             signs.append(Sign(title, f"{name}: {count} of {len(attacked)} inputs {what}.", remedy))
-    if note := rounding_note(result):
+    # In any large data set, a few inputs lie within rounding of the boundary.
+    if (note := rounding_note(result)) and np.mean(result.allowance > NOTABLE_ALLOWANCE) >= FEW:
         signs.append(
             Sign("coarse rounding", f"{name}: {note}", "Run the model in float32, with its inputs centred on 0.")
         )

@@ -86,7 +86,7 @@ class Call(NamedTuple):
             jax.ShapeDtypeStruct(x.shape[1:], threat.work_dtype),
         )
         norm = traced_norm(norm.with_channel_axis(axis), example)
-        method = attack.method(Task(example, classifier.output_shape, goal, norm, classifier.draws.per_pass))
+        method = attack.method(Task(example, goal, norm, classifier))
         return cls(attack, model, norm, traced_method(method, setting, norm), setting, inputs, axis, mesh)
 
     @classmethod
@@ -137,6 +137,7 @@ class Call(NamedTuple):
             versions=versions(),
             device=first_device(self.mesh).device_kind,
             precision=str(self.setting.model.precision),
+            substitutions=", ".join(self.method.substitutions()),
             advice=self.attack.advice(),
         )
 

@@ -16,7 +16,7 @@ from cw_jax.files import atomic, paths
 
 FORMAT_VERSION = 2
 RECORD_ARRAYS = ("low", "high", "levels", "confidence", "mask", "key")
-RECORD_TEXT = ("attack", "channel_axis", "versions", "device", "precision", "advice")
+RECORD_TEXT = ("attack", "channel_axis", "versions", "device", "precision", "substitutions", "advice")
 
 
 def save(path: str | os.PathLike[str], result: Result) -> None:
@@ -95,4 +95,4 @@ def read(path: str | os.PathLike[str], *extras: str) -> tuple[Result, dict[str, 
 def _upgrade_version_1(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
     arrays["allowance"] = np.full_like(arrays["distance"], np.nan)
     if "record" in header:
-        header["record"] |= {"device": "unknown", "precision": "unknown", "advice": ""}
+        header["record"] |= {"device": "unknown", "precision": "unknown", "substitutions": "", "advice": ""}

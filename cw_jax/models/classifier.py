@@ -9,6 +9,7 @@ import numpy as np
 from flax import struct
 
 from cw_jax._jaxpr import analysis, rounding
+from cw_jax._jaxpr.gradient_rules import Rules, substitutes, with_rules
 from cw_jax._jaxpr.output_layer import OutputLayer, final_activation
 from cw_jax._jaxpr.tracing import Traced
 from cw_jax.core.arithmetic import take
@@ -53,13 +54,23 @@ class Classifier(struct.PyTreeNode):
         return (self.classes,)
 
     @property
+    def steps(self) -> tuple[str, ...]:
+        """The kinds of operation that hide the model's gradient."""
+        return substitutes(self.single, Rules(steps=1.0))
+
+    @property
+    def has_kinks(self) -> bool:
+        return bool(substitutes(self.single, Rules(smoothing=1.0)))
+
+    @property
     def activations(self) -> list[int]:
         """The number of values in each intermediate array of one pass."""
         return [size * self.draws.per_pass for size in analysis.activation_sizes(self.single)]
 
-    def __call__(self, x: jax.Array, key: jax.Array, *, verdict: bool = False) -> Outputs:
+    def __call__(self, x: jax.Array, key: jax.Array, *, verdict: bool = False, rules: Rules | None = None) -> Outputs:
         """With a leading axis of draws: those of one pass, or as many as a `verdict` takes."""
-        return take(self.sample(self.single, x[None], key, verdict), 0)
+        model = self.single if rules is None else functools.partial(with_rules, self.single, rules)
+        return take(self.sample(model, x[None], key, verdict), 0)
 
     def measuring_rounding(self, x: jax.Array, key: jax.Array, variance: jax.Array) -> Outputs:
         """A verdict's outputs, whose gradient for `variance` measures rounding. A random model's noise hides that."""

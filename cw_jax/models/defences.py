@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from cw_jax._jaxpr.gradient_rules import constant
 from cw_jax.core.arguments import require_count, require_range
 
 Function = Callable[[jax.Array], jax.Array]
@@ -74,10 +75,10 @@ def bpda(forward: Function, backward: Function | None = None) -> Function:
 
     def apply(x: jax.Array) -> jax.Array:
         x = jnp.asarray(x)
-        exact, smooth = jax.lax.stop_gradient(forward(jax.lax.stop_gradient(x))), backward(x) if backward else x
+        exact, smooth = constant(forward(constant(x))), backward(x) if backward else x
         if exact.shape != smooth.shape:
             raise ValueError(f"bpda's forward returns shape {exact.shape} but its backward {smooth.shape}.")
-        return exact + jnp.nan_to_num(smooth - jax.lax.stop_gradient(smooth)).astype(exact.dtype)
+        return exact + jnp.nan_to_num(smooth - constant(smooth)).astype(exact.dtype)
 
     return apply
 

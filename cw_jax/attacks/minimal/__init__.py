@@ -6,7 +6,7 @@ from cw_jax import norms
 from cw_jax.attacks.minimal.flat import Flat
 from cw_jax.attacks.minimal.halving import SuccessiveHalving
 from cw_jax.attacks.minimal.sequence import Sequence
-from cw_jax.attacks.minimal.settings import INFEASIBILITY_PENALTY, STAGES, STEPS, SWAP_STAGES
+from cw_jax.attacks.minimal.settings import INFEASIBILITY_PENALTY, SMOOTHING, STAGES, STEPS, SWAP_STAGES
 from cw_jax.attacks.minimal.swaps import Swaps
 from cw_jax.core.arguments import require_count
 from cw_jax.core.method import Method, Task
@@ -27,16 +27,23 @@ class Minimal(Attack):
         return f"minimal({describe(self.norm)}, passes={self.passes})"
 
     def method(self, task: Task) -> Method:
-        name, steps = task.norm.name if task.norm.name in STEPS else "l1", max(1, self.passes // task.draws)
+        name, steps = (
+            task.norm.name if task.norm.name in STEPS else "l1",
+            max(1, self.passes // task.model.draws.per_pass),
+        )
 
         def proximal(steps: int) -> SuccessiveHalving:
-            return SuccessiveHalving.of(STEPS[name], STAGES[name], INFEASIBILITY_PENALTY[name], steps, task)
+            return SuccessiveHalving.of(
+                STEPS[name], STAGES[name], INFEASIBILITY_PENALTY[name], SMOOTHING[name], steps, task
+            )
 
         if not task.norm.counts_pixels:
             return Flat(proximal(steps))
         # Swaps are best where gradients are honest, and proximal steps where they mislead.
         first = min(steps, max(100, steps // 3))
-        swaps = SuccessiveHalving.of(Swaps(), SWAP_STAGES, INFEASIBILITY_PENALTY["swaps"], first, task)
+        swaps = SuccessiveHalving.of(
+            Swaps(), SWAP_STAGES, INFEASIBILITY_PENALTY["swaps"], SMOOTHING["swaps"], first, task
+        )
         return Flat(Sequence(swaps, proximal(steps - first)) if steps > first else swaps)
 
 

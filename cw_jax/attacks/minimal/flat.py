@@ -46,6 +46,9 @@ class Flat(Method):
 
     inner: Method
 
+    def substitutions(self) -> tuple[str, ...]:
+        return self.inner.substitutions()
+
     def init(self, problem: Problem) -> chex.ArrayTree:
         return self.inner.init(FlatProblem.of(problem))
 

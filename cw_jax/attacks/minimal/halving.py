@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from cw_jax._jaxpr.gradient_rules import Rules
 from cw_jax.attacks.minimal.observation import Observation
 from cw_jax.core.arithmetic import power_of_two, select, take
 from cw_jax.core.method import Method, Task
@@ -24,6 +25,7 @@ SCATTER = 0.4  # Of a candidate's start, relative to the largest entry of the be
 PATIENCE = 40  # Passes without any success, after which each step grows the change by FORCED_GROWTH.
 FORCED_GROWTH = 0.04
 TEMPERATURE, LAST_TEMPERATURE = 0.06, 0.005  # Of the clean margin, at the start and end of a trial.
+SMOOTHING_DECAY = 0.3  # The power of the share of a trial that remains.
 NOISE_STRIDE = 97  # Rolling one draw of noise costs far less than drawing at every step.
 
 
@@ -65,6 +67,7 @@ class Candidate(NamedTuple):
     rival: jax.Array
     delta: jax.Array
     estimate: jax.Array  # Of the distance that `delta` would have if scaled to just succeed.
+    substituting: jax.Array  # It follows the substitute gradients, and not the true one.
 
 
 class Trial(NamedTuple):
@@ -93,15 +96,36 @@ class SuccessiveHalving(Method):
     passes: int
     size: int  # The number of candidates.
     gradient_starts: int  # How many of them trust the gradient: one for each likely class.
+    smoothing: jax.Array | float | None  # Of kinks, at the start of a trial.
+    steps: tuple[str, ...] = struct.field(pytree_node=False)  # The model's operations that hide its gradient.
     room: int = struct.field(pytree_node=False)  # `size` rounded up, so that nearby budgets share a program.
 
     @classmethod
     def of(
-        cls, rule: StepRule, stages: tuple[Stage, ...], infeasibility_penalty: float, passes: int, task: Task
+        cls,
+        rule: StepRule,
+        stages: tuple[Stage, ...],
+        infeasibility_penalty: float,
+        smoothing: float | None,
+        passes: int,
+        task: Task,
     ) -> "SuccessiveHalving":
         gradient_starts = max(1, min(task.goal.rival_count(task.output_shape), RIVALS, passes // 10))
         size = min(max(gradient_starts, math.floor(max(gradient_starts, 2) * (passes / 100) ** 0.45)), MOST_CANDIDATES)
-        return cls(rule, stages, infeasibility_penalty, passes, size, gradient_starts, power_of_two(size))
+        # Where there are substitute gradients, the first candidate runs twice: with them, and with the true one.
+        smoothing = smoothing if smoothing and task.model.has_kinks else None
+        twin = bool(steps := task.model.steps) or smoothing is not None
+        size, gradient_starts = size + twin, gradient_starts + twin
+        return cls(
+            rule, stages, infeasibility_penalty, passes, size, gradient_starts, smoothing, steps, power_of_two(size)
+        )
+
+    @property
+    def twin(self) -> bool:
+        return bool(self.substitutions())
+
+    def substitutions(self) -> tuple[str, ...]:
+        return self.steps + ("ReLU",) * (self.smoothing is not None)
 
     def init(self, problem: Problem) -> State:
         return self.begin(problem, self.enter_candidates(problem), problem.x)
@@ -111,22 +135,32 @@ class SuccessiveHalving(Method):
         clean, numbers = problem.clean, jnp.arange(self.room, dtype=jnp.int32)
         others = clean.goal.rival_count(clean.logits.shape)
         # Candidates with a sign start try the likeliest classes again, and then go further down the list.
-        ranks = jnp.where(numbers < self.gradient_starts, numbers, (numbers - self.gradient_starts) % others)
+        own = jnp.maximum(numbers - self.twin, 0)
+        ranks = jnp.where(numbers < self.gradient_starts, own, (numbers - self.gradient_starts) % others)
         rivals = clean.goal.rivals(clean.logits, min(self.room, others))[ranks]
         never, zero = jnp.array(jnp.inf, clean.x.dtype), jnp.int32(0)
-        candidates = Candidate(
-            rivals, jnp.zeros((self.room, *clean.x.shape), clean.x.dtype), jnp.full(self.room, never)
-        )
+        deltas = jnp.zeros((self.room, *clean.x.shape), clean.x.dtype)
+        candidates = Candidate(rivals, deltas, jnp.full(self.room, never), jnp.ones(self.room, bool))
         return State(candidates, numbers, zero, zero, zero, never, None)
 
     def step(self, problem: Problem, state: State) -> tuple[State, Probe, jax.Array]:
-        probe, gradient = self._aim(problem, state).attempt(problem)
+        probe, gradient = self._aim(problem, state).attempt(problem.replace(rules=self._gradient_rules(problem, state)))
         state = self._absorb(problem, state, probe, gradient)
         return state, probe, state.trial.step >= state.trial.length
 
+    def _gradient_rules(self, problem: Problem, state: State) -> Rules | None:
+        trial, dtype = state.trial, problem.x.dtype
+        # A true gradient of zero cannot compete.
+        substituting = trial.candidate.substituting
+        steps = (substituting | ~problem.clean.gradient.any()).astype(dtype) if self.steps else None
+        if self.smoothing is None:
+            return None if steps is None else Rules(steps)
+        remaining = (1 - trial.step / jnp.maximum(trial.length, 1)).clip(0).astype(dtype)
+        return Rules(steps, substituting * self.smoothing * remaining**SMOOTHING_DECAY)
+
     def _aim(self, problem: Problem, state: State) -> Aim:
         # The first candidate, and any that has got through the early stages, may take whichever class comes.
-        committed = (state.trial.number > 0) & (state.stage < 2)
+        committed = (state.trial.number > self.twin) & (state.stage < 2)
         remaining = (1 - state.trial.step / jnp.maximum(state.trial.length, 1)).clip(0).astype(problem.x.dtype)
         temperature = (TEMPERATURE * remaining + LAST_TEMPERATURE) * jnp.nan_to_num(problem.clean.scale, posinf=0)
         return Aim(self.rule.proposal(state.trial.iterate), state.trial.candidate.rival, committed, temperature)
@@ -165,7 +199,7 @@ class SuccessiveHalving(Method):
         )
         better = ((estimate < trial.candidate.estimate) | overdue) & (distance > 0) & (~first_trial | (trial.step > 0))
         trial = trial._replace(
-            candidate=select(better, Candidate(aim.rival, delta, estimate), trial.candidate),
+            candidate=select(better, trial.candidate._replace(delta=delta, estimate=estimate), trial.candidate),
             step=trial.step + 1,
             iterate=self.rule.step(problem, trial.iterate, seen),
         )
@@ -180,7 +214,7 @@ class SuccessiveHalving(Method):
         candidates = jax.tree.map(
             lambda all, one: all.at[state.trial.number].set(one), state.candidates, state.trial.candidate
         )
-        survivors, _, within = self._rules(state.stage)
+        survivors, _, within = self._stage_limits(state.stage)
         follower = candidates.estimate[state.order[jnp.minimum(state.place + 1, len(state.order) - 1)]]
         promote = (state.place + 1 >= survivors) | (follower > within * candidates.estimate.min())
         state = state._replace(
@@ -197,14 +231,20 @@ class SuccessiveHalving(Method):
     def begin(self, problem: Problem, state: State, best_point: jax.Array) -> State:
         index, x = state.order[state.place], problem.x
         candidate = take(state.candidates, index)
+        if self.twin:
+            # Later candidates take the one that did better.
+            substitute_won = state.candidates.estimate[0] <= state.candidates.estimate[1]
+            chosen = (index == 0) | (index > 1) & substitute_won
+            candidate = select(state.stage == 0, candidate._replace(substituting=chosen), candidate)
         noise = jax.random.uniform(problem.noise_key(state.spent), x.shape, x.dtype, -1, 1)
         scatter = (state.stage == 0) * SCATTER * jnp.max(jnp.abs(best_point - x)) * noise
         # The first trial sets the scale for all the others, so it gets a few more steps.
-        length = jnp.minimum(self._rules(state.stage)[1] + 4 * (state.spent == 0), self.passes - state.spent)
+        first = (state.stage == 0) & (index <= self.twin)
+        length = jnp.minimum(self._stage_limits(state.stage)[1] + 4 * first, self.passes - state.spent)
         iterate = self.rule.init(problem, candidate.delta, scatter)
         return state._replace(trial=Trial(index, candidate, length.astype(jnp.int32), jnp.int32(0), noise, iterate))
 
-    def _rules(self, stage: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def _stage_limits(self, stage: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The stage's most survivors, the length of their trials, and how near the leader they must be."""
         share, budget, within = jnp.array([*self.stages, Stage(0, 1, 1)])[stage]
         survivors = jnp.maximum(jnp.round(share * self.size), 1)

@@ -46,6 +46,9 @@ class Sequence(Method):
     first: SuccessiveHalving
     second: SuccessiveHalving
 
+    def substitutions(self) -> tuple[str, ...]:
+        return self.first.substitutions()
+
     def init(self, problem: Problem) -> Phase:
         return Phase(self._search(no := jnp.bool_(False)).init(problem), no)
 

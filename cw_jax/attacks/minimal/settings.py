@@ -75,3 +75,5 @@ STAGES = {
 }
 SWAP_STAGES = (Stage(1, 0.18, math.inf), Stage(0.55, 0.15, 1.15), Stage(0.3, 0.06, 1.2))
 INFEASIBILITY_PENALTY = {"l2": 1.4, "linf": 1.4, "l1": 1.0, "l0": 4.0, "swaps": 1.3}
+# Of ReLU's slope. In the other norms it gains less than the passes and the time that it costs.
+SMOOTHING = {"l2": None, "linf": None, "l1": None, "l0": 0.3, "swaps": 0.6}

@@ -77,6 +77,7 @@ def threat_model(findings: Findings, result: Result) -> dict[str, str]:
             else {}
         ),
         "device": f"{record.device}, in {record.precision}",
+        "gradient": f"true, and with substitutes for {record.substitutions}" if record.substitutions else "true",
         "attack": record.attack,
         "key": str(np.asarray(record.key).tolist()),
         "versions": ", ".join(f"{name} {version}" for name, version in record.versions.items()),
