@@ -59,6 +59,7 @@ def test_the_bare_command_attacks_the_bundled_digits(tmp_path, monkeypatch, caps
     assert Image.open("cw-jax-2.png").width > 500 and Path("cw-jax.png").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_paths_at_home_with_warnings_and_output_in_ascii(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(home := tmp_path / "home"))

@@ -110,6 +110,7 @@ def test_uint8_data_for_a_model_of_unit_inputs_is_refused():
     assert evaluate(lambda x: 2 * x + np.float32([9, 0]), pixels, labels, "linf").clean_accuracy == 1
 
 
+@pytest.mark.slow
 def test_unit_data_with_pixel_bounds_is_called_out():
     with pytest.warns(UserWarning, match=r"\[0, 1\].*\(0, 255\)"):
         assert "units" in warnings_of(evaluate(T, bounds=(0, 255)))

@@ -87,6 +87,8 @@ def test_the_true_gradient_wins_where_the_substitute_misleads():
         lambda x: T(cw.models.bpda(quantise)(x)),
         lambda x: T(jax.custom_gradient(lambda x: (quantise(x), lambda cotangent: 3 * cotangent))(x)),
         lambda x: x @ jnp.round(T.args[0]),
+        lambda x: T(x + jax.pure_callback(np.zeros_like, x, jax.lax.stop_gradient(x))),
+        lambda x: T(x + jax.lax.while_loop(lambda y: y.sum() > 1, lambda y: y / 2, jnp.round(x))),
     ],
 )
 def test_ordinary_layers_and_a_users_own_rule_are_left_alone(model):

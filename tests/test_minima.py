@@ -42,7 +42,7 @@ def test_linear_model_with_a_box_and_a_target(name):
         assert_close_above(ratios, 1, {"linf": 0.12, "minimal-l0": 1e-6}.get(name, 0.01))
 
 
-@pytest.mark.parametrize("name", quick(MINIMAL, "minimal-l2", "minimal-l0"))
+@pytest.mark.parametrize("name", quick(MINIMAL, "minimal-l0"))
 def test_minimal_finds_the_nearest_of_ten_classes(name):
     attack = MINIMAL[name]
     for seed in range(3):

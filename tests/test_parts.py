@@ -53,9 +53,14 @@ def test_objective_is_stable_on_huge_logits(name):
 
 
 CONSTRAINTS = ["tanh", "projected", "clipped"]
-# Every pair of parts meets once, and the quick suite has every objective, constraint and search.
+# Every pair of parts meets once, and the quick suite has every constraint.
 PAIRWISE = [
-    pytest.param(objective, constraint, list(SEARCHES)[(i + j) % 3], marks=[] if j == i // 3 else [pytest.mark.slow])
+    pytest.param(
+        objective,
+        constraint,
+        list(SEARCHES)[(i + j) % 3],
+        marks=[] if j == i // 3 and i % 2 == 0 else [pytest.mark.slow],
+    )
     for i, objective in enumerate(OBJECTIVES)
     for j, constraint in enumerate(CONSTRAINTS)
 ]

@@ -20,6 +20,7 @@ result = evaluation.results["l2"]
 """
 
 
+@pytest.mark.slow
 def test_pyplot_holds_a_figure_only_while_it_is_shown(monkeypatch):
     x = X.reshape(1, 2, 2, 1)
     evaluation, before, shown = cw.evaluate(two_classes(), x, [0], "l2", passes=100), pyplot.get_fignums(), []

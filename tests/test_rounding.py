@@ -162,7 +162,7 @@ def test_products_are_lowered_for_a_tpu_at_full_precision():
     assert ATTACK(model, X).record.device == jax.devices()[0].device_kind
 
 
-@pytest.mark.parametrize("name", [*STRONG, "fgs", "igs"])
+@pytest.mark.parametrize("name", known.quick([*STRONG, "fgs", "igs"], "l2", "minimal-l2"))
 def test_extreme_scales_within_the_stated_range(name):
     attack = known.ALL[name]
 
@@ -188,7 +188,7 @@ def test_a_wide_bound_is_searched_to_its_end(name):
     assert_close_above(result.distance, 1 if "l0" in name else np.expm1(10), 0.02)
 
 
-@pytest.mark.parametrize("name", [*STRONG, "fgs", "igs"])
+@pytest.mark.parametrize("name", known.quick([*STRONG, "fgs", "igs"], "l2", "minimal-l2"))
 def test_one_column_of_a_huge_range(name):
     attack, x, high = known.ALL[name], np.float32([[0.5, 0.5, 0.5, 5e11]]), np.float32([1, 1, 1, 1e12])
     minima = {"l2": 24**-0.5, "linf": 1 / 8, "l1": 0.25, "l0": 1}

@@ -28,6 +28,7 @@ def test_order_is_kept_and_padding_hidden(count, chunk_size):
     assert_close_above(result.distance, known.exact_distances("l2", T, x))
 
 
+@pytest.mark.slow
 def test_run_and_the_direct_call_agree():
     model, x = known.random_linear(0, count=200)
     np.testing.assert_allclose(run(ATTACK, model, x).distance, ATTACK(model, x).distance, rtol=1e-3)

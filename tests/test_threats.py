@@ -60,6 +60,7 @@ def test_bounds_hold_per_channel():
     np.testing.assert_allclose(result.x.max((0, 1, 2)), [0.52, 0.55, 0.73], atol=0.005)
 
 
+@pytest.mark.slow
 def test_integers_where_plain_rounding_fails():
     model, x = two_classes(bias=-9 * 128 - 252.5), np.full((1, 4), 128, np.uint8)
     for attack in L2.values():

@@ -60,13 +60,24 @@ def substitutes(model: Traced, rules: Rules) -> tuple[str, ...]:
 def _substitutes(program: Program, numbers: int, rules: Rules) -> tuple[str, ...]:
     found: set[str] = set()
 
-    def dry_run(*args: Any) -> Any:
-        return with_rules(Traced(list(args[:numbers]), program), rules, *args[numbers:], found=found)
+    def dry_run(*args: Any) -> None:
+        model, x, others = Traced(list(args[:numbers]), program), args[numbers], args[numbers + 1 :]
+        outputs, pull_back = jax.vjp(lambda x: _floats(with_rules(model, rules, x, *others, found=found)), x)
+        if found - {PAST_WEIGHTS}:
+            pull_back(outputs)
 
     # Most models have none of these, and are spared the dry run.
-    if rules.smoothing is not None or any(map(_may_be_step, jaxprs.equations(program.jaxpr))):
+    if rules.smoothing is None and not any(map(_may_be_step, jaxprs.equations(program.jaxpr))):
+        return ()
+    try:
         jax.eval_shape(dry_run, *(jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in program.jaxpr.invars))
+    except (ValueError, NotImplementedError):
+        return ()  # A step shields something that JAX cannot differentiate, such as a callback or a while loop.
     return tuple(sorted(found - {PAST_WEIGHTS}))
+
+
+def _floats(outputs: Any) -> list[jax.Array]:
+    return list(filter(is_float, jax.tree.leaves(outputs)))
 
 
 def _may_be_step(equation: JaxprEqn) -> bool:
