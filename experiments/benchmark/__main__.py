@@ -27,7 +27,7 @@ class Bench:
     def __init__(self, arguments):
         self.models, self.out, self.scale, self.only = arguments.models, arguments.out, arguments.scale, arguments.only
         self.budgets, self.norms, self.longest = arguments.budgets, arguments.norms, arguments.longest
-        self.attacks, self.interfaces = arguments.attacks, arguments.interfaces
+        self.attacks, self.interfaces, self.recorded = arguments.attacks, arguments.interfaces, arguments.recorded
         self.load = functools.cache(lambda name: subjects.load(name, arguments.models, arguments.data))
 
     def subjects(self, **counts):
@@ -43,9 +43,10 @@ def main():
     parser.add_argument("suites", nargs="+", choices=SUITES)
     parser.add_argument("--models", type=Path, help="a folder of outside models, laid out as docs/benchmarks.md says")
     parser.add_argument("--data", type=Path, help="a folder holding cifar10.npz")
+    parser.add_argument("--recorded", type=Path, nargs="+", default=[], help="peers' distances, for minimal to reuse")
     parser.add_argument("--only", nargs="+", metavar="MODEL", help="leave out all other models")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the number of inputs")
-    parser.add_argument("--budgets", type=int, nargs="+", default=[100, 300, 1000], help="for minimal and time_to_peer")
+    parser.add_argument("--budgets", type=int, nargs="*", default=[100, 300, 1000], help="for minimal and time_to_peer")
     parser.add_argument("--norms", nargs="+", choices=NAMES, default=list(NAMES), help="for minimal and time_to_peer")
     for name, choices in (("--attacks", timing_suites.ATTACKS), ("--interfaces", timing_suites.INTERFACES)):
         parser.add_argument(name, nargs="+", choices=choices, default=list(choices), help="for timing")

@@ -1,5 +1,7 @@
 """The benchmark's architectures as a user would write them in Flax: NHWC, with nothing done for speed."""
 
+import math
+
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -28,38 +30,41 @@ def paper_weights(net):
     return weights
 
 
-def wong(weights):
-    rngs = nnx.Rngs(0)
-    first, second = (nnx.Conv(*sizes, (4, 4), 2, padding=1, rngs=rngs) for sizes in ((1, 16), (16, 32)))
-    hidden, last = nnx.Linear(1568, 100, rngs=rngs), nnx.Linear(100, 10, rngs=rngs)
-    _assign([first, second, hidden, last], weights, flattened=(32, 7, 7))
-    return nnx.Sequential(first, nnx.relu, second, nnx.relu, lambda x: x.reshape(len(x), -1), hidden, nnx.relu, last)
+def wong(weights, mean=0.0, std=1.0):
+    rngs, channels, flat = nnx.Rngs(0), weights[0].shape[1], weights[4].shape[1]
+    first, second = (nnx.Conv(*sizes, (4, 4), 2, padding=1, rngs=rngs) for sizes in ((channels, 16), (16, 32)))
+    hidden, last = nnx.Linear(flat, 100, rngs=rngs), nnx.Linear(100, 10, rngs=rngs)
+    _assign([first, second, hidden, last], weights, flattened=(32, side := math.isqrt(flat // 32), side))
+    convolutions = lambda x: (x - mean) / std, first, nnx.relu, second, nnx.relu
+    return nnx.Sequential(*convolutions, lambda x: x.reshape(len(x), -1), hidden, nnx.relu, last)
 
 
-def resnet(weights):
-    net = ResNet20(nnx.Rngs(0))
+def resnet(weights, mean=CIFAR_MEAN, std=CIFAR_STD, folded=False):
+    net = ResNet20(nnx.Rngs(0), mean, std, folded)
     _assign([*(layer for unit in net.units for layer in unit.layers), net.linear], weights)
     return net
 
 
 class ResNet20(nnx.Module):
-    def __init__(self, rngs):
+    """The `folded` net has its batch norm in its convolutions, and its shortcuts put all new channels last."""
+
+    def __init__(self, rngs, mean=CIFAR_MEAN, std=CIFAR_STD, folded=False):
+        def unit(inputs, outputs):
+            conv = nnx.Conv(inputs, outputs, (3, 3), 1 + (outputs == 2 * inputs), padding=1, use_bias=folded, rngs=rngs)
+            norm = nnx.BatchNorm(outputs, use_running_average=True, epsilon=1e-5, rngs=rngs)
+            return nnx.Sequential(conv) if folded else nnx.Sequential(conv, norm)
+
         widths = [3] + [16] * 7 + [32] * 6 + [64] * 6
-        self.units = nnx.List(
-            nnx.Sequential(
-                nnx.Conv(inputs, outputs, (3, 3), 1 + (outputs == 2 * inputs), padding=1, use_bias=False, rngs=rngs),
-                nnx.BatchNorm(outputs, use_running_average=True, epsilon=1e-5, rngs=rngs),
-            )
-            for inputs, outputs in zip(widths, widths[1:], strict=False)
-        )
-        self.linear = nnx.Linear(64, 10, rngs=rngs)
+        self.units, self.linear = nnx.List(map(unit, widths, widths[1:])), nnx.Linear(64, 10, rngs=rngs)
+        self.mean, self.std, self.folded = np.float32(mean), np.float32(std), folded
 
     def __call__(self, x):
-        x = nnx.relu(self.units[0]((x - CIFAR_MEAN) / CIFAR_STD))
+        x = nnx.relu(self.units[0]((x - self.mean) / self.std))
         for index in range(1, 19, 2):
             y = self.units[index + 1](nnx.relu(self.units[index](x)))
             if y.shape != x.shape:
-                x = jnp.pad(x[:, ::2, ::2], [(0, 0)] * 3 + [(x.shape[-1] // 2,) * 2])
+                before = 0 if self.folded else x.shape[-1] // 2
+                x = jnp.pad(x[:, ::2, ::2], [(0, 0)] * 3 + [(before, x.shape[-1] - before)])
             x = nnx.relu(x + y)
         return self.linear(x.mean((1, 2)))
 

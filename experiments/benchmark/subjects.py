@@ -21,6 +21,7 @@ class Subject:
     torch: torch.nn.Module
     x: np.ndarray
     labels: np.ndarray
+    rows: np.ndarray | None = None  # The inputs' places in the test set.
 
     def predictions(self, x):
         return np.asarray(_classify(self.flax, x))
@@ -29,7 +30,10 @@ class Subject:
         """The subject with only the first `count` correctly classified inputs from index `start` on."""
         x, labels = self.x[start : start + 2 * count + 8], self.labels[start : start + 2 * count + 8]
         rows = np.flatnonzero(self.predictions(x) == labels)[:count]
-        return dataclasses.replace(self, x=x[rows], labels=labels[rows])
+        return self.take(start + rows)
+
+    def take(self, rows):
+        return dataclasses.replace(self, x=self.x[rows], labels=self.labels[rows], rows=rows)
 
 
 @jax.jit
@@ -43,12 +47,20 @@ def load(name, models: Path | None, data: Path | None):
         net = zoo.load(name)
         return Subject(name, net, torch_nets.paper(flax_nets.paper_weights(net), 0.5), *zoo.digits())
     with np.load(models / name / "weights.npz") as file:
-        weights = [file[key] for key in file.files if not key.endswith("num_batches_tracked")]
-    if name == "cifar_resnet20":
-        with np.load(data / "cifar10.npz") as file:
-            x, labels = file["x_test"][:2000] / np.float32(255), file["y_test"][:2000].astype(np.int32)
-        return Subject(name, flax_nets.resnet(weights), torch_nets.resnet(weights), x, labels)
-    if name == "mnist_wk17a":
-        return Subject(name, flax_nets.wong(weights), torch_nets.wong(weights), *zoo.digits())
-    shift = 0.5 if "keras" in name else 0.0
-    return Subject(name, flax_nets.paper(weights, shift), torch_nets.paper(weights, shift), *zoo.digits())
+        weights = {key: file[key] for key in file.files if not key.endswith("num_batches_tracked")}
+    options = {key: weights.pop(key).ravel() for key in ("mean", "std") if key in weights}
+    if options:  # A flat list: w00, b00, w01, ...
+        weights = dict(sorted(weights.items(), key=lambda item: (item[0][1:], item[0][0] == "b")))
+    if "resnet" in name:
+        kind, options = "resnet", options | {"folded": bool(options)}
+    elif "smallcnn" in name or "keras" in name:
+        kind, options = "paper", {"shift": 0.5 if "keras" in name else 0.0}
+    else:
+        kind = "wong"
+    nets = (getattr(library, kind)(list(weights.values()), **options) for library in (flax_nets, torch_nets))
+    return Subject(name, *nets, *(test_set(data, "cifar10") if "cifar" in name else zoo.digits()))
+
+
+def test_set(data: Path, name):
+    with np.load(data / f"{name}.npz") as file:
+        return file["x_test"][:2000] / np.float32(255), file["y_test"][:2000].astype(np.int32)

@@ -1,5 +1,8 @@
 """The benchmark's architectures in PyTorch (NCHW), for the peers."""
 
+import itertools
+import math
+
 import torch
 from torch import nn
 
@@ -14,16 +17,21 @@ def paper(weights, shift):
     return _loaded(weights, Normalize([shift], [1.0]), *block(1, 32), *block(32, 64), nn.Flatten(), *dense)
 
 
-def wong(weights):
-    convolutions = nn.Conv2d(1, 16, 4, 2, 1), nn.ReLU(), nn.Conv2d(16, 32, 4, 2, 1), nn.ReLU()
-    return _loaded(weights, *convolutions, nn.Flatten(), nn.Linear(1568, 100), nn.ReLU(), nn.Linear(100, 10))
+def wong_layers(channels, side):
+    convolutions = nn.Conv2d(channels, 16, 4, 2, 1), nn.ReLU(), nn.Conv2d(16, 32, 4, 2, 1), nn.ReLU()
+    return nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(2 * side**2, 100), nn.ReLU(), nn.Linear(100, 10))
 
 
-def resnet(weights):
+def wong(weights, mean=(0.0,), std=(1.0,)):
+    layers = wong_layers(channels=weights[0].shape[1], side=math.isqrt(weights[4].shape[1] // 2))
+    return _loaded(weights, Normalize(mean, std), *layers)
+
+
+def resnet(weights, mean=CIFAR_MEAN, std=CIFAR_STD, folded=False):
     widths = [16] * 4 + [32] * 3 + [64] * 3
-    blocks = map(Block, widths, widths[1:])
+    blocks = (Block(inputs, outputs, folded) for inputs, outputs in itertools.pairwise(widths))
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)
-    return _loaded(weights, Normalize(CIFAR_MEAN, CIFAR_STD), *_unit(3, 16), nn.ReLU(), *blocks, *head)
+    return _loaded(weights, Normalize(mean, std), *_unit(3, 16, folded), nn.ReLU(), *blocks, *head)
 
 
 class Normalize(nn.Module):
@@ -37,18 +45,20 @@ class Normalize(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, inputs, outputs):
+    def __init__(self, inputs, outputs, folded):
         super().__init__()
-        self.extra = (outputs - inputs) // 2
-        self.body = nn.Sequential(*_unit(inputs, outputs), nn.ReLU(), *_unit(outputs, outputs))
+        before = 0 if folded else (outputs - inputs) // 2
+        self.padding = (0, 0, 0, 0, before, outputs - inputs - before)
+        self.body = nn.Sequential(*_unit(inputs, outputs, folded), nn.ReLU(), *_unit(outputs, outputs, folded))
 
     def forward(self, x):
-        shortcut = nn.functional.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, self.extra, self.extra)) if self.extra else x
+        shortcut = nn.functional.pad(x[:, :, ::2, ::2], self.padding) if any(self.padding) else x
         return torch.relu(self.body(x) + shortcut)
 
 
-def _unit(inputs, outputs):
-    return nn.Conv2d(inputs, outputs, 3, 1 + (outputs == 2 * inputs), 1, bias=False), nn.BatchNorm2d(outputs)
+def _unit(inputs, outputs, folded):
+    convolution = nn.Conv2d(inputs, outputs, 3, 1 + (outputs == 2 * inputs), 1, bias=folded)
+    return (convolution,) if folded else (convolution, nn.BatchNorm2d(outputs))
 
 
 def _loaded(weights, *layers):
