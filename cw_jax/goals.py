@@ -1,7 +1,8 @@
 """What counts as fooling the model, for one input. Nothing else in the library reads a label.
 
 The engine needs only the methods up to `shifted`, which hold for any output and any kind of label. `minimal` also asks
-for `rivals`, the separate ways of meeting a goal. The rest serves objectives and baselines, which assume classes.
+for `rivals`, the separate ways of meeting a goal, and `shortfalls`, its separate conditions. The rest serves objectives
+and baselines, which assume classes.
 """
 
 import functools
@@ -107,15 +108,16 @@ class Goal(struct.PyTreeNode):
         """The likeliest classes other than the label."""
         return jax.lax.top_k(logits.at[self.label].set(-jnp.inf), count)[1]
 
-    def shortfall_toward(self, logits: jax.Array, rival: jax.Array) -> jax.Array:
-        """The shortfall if the goal has to be met through this one of `rivals`."""
-        return self.shortfall(logits) if self.targeted else self.confidence + logits[self.label] - logits[rival]
+    def toward(self, logits: jax.Array, rival: jax.Array) -> jax.Array:
+        """Logits on which the goal can only be met through this one of `rivals`."""
+        classes = jnp.arange(len(logits))
+        return logits if self.targeted else jnp.where((classes == rival) | (classes == self.label), logits, -jnp.inf)
 
-    def smooth_shortfall(self, logits: jax.Array, temperature: jax.Array) -> jax.Array:
-        """For its gradient: a target must beat every class, and steps against only the leader would zigzag."""
-        others = jax.lax.stop_gradient(logits).at[self.label].set(-jnp.inf)
-        weights = jax.nn.softmax((others - others.max()) / jnp.maximum(temperature, jnp.finfo(others.dtype).tiny))
-        return jnp.sum(weights * logits) - logits[self.label]
+    def shortfalls(self, logits: jax.Array) -> jax.Array:
+        """Of the goal's conditions, which must all hold: a target has to beat every class. The most is `shortfall`."""
+        if not self.targeted:
+            return self.shortfall(logits)[None]
+        return (self.confidence + logits - logits[self.label]).at[self.label].set(-jnp.inf)
 
     def contest(self, logits: jax.Array, rival: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
         """The class that has to win and the class it has to beat: `label`, and by default its strongest rival."""

@@ -37,6 +37,11 @@ def require_choice(name: str, value: Value, choices: Collection[Value]) -> Value
     return value
 
 
+def require_part(name: str, part: object, example: str, *attributes: str) -> None:
+    if not all(hasattr(part, attribute) for attribute in attributes):
+        raise TypeError(f"{name} must be something like {example}; got {part!r}.")
+
+
 def require_like(rule: str, got: chex.ArrayTree, wanted: chex.ArrayTree) -> None:
     """Check what a user's part returned, against a pytree of the right shapes."""
     got, wanted = (

@@ -1,4 +1,4 @@
-"""A user's own norm or method, traced at every call so that it is checked, shares programs, and is never stale."""
+"""A user's own norm, objective or method, traced at every call so that it is checked, shares programs, and is never stale."""
 
 import chex
 import jax
@@ -9,11 +9,12 @@ from cw_jax import norms
 from cw_jax._jaxpr.tracing import Traced, trace
 from cw_jax.core.arguments import require_count, require_like
 from cw_jax.core.clean import Clean
-from cw_jax.core.method import Method
+from cw_jax.core.method import Method, Task
 from cw_jax.core.problem import Probe, Problem, unchanged
 from cw_jax.core.setting import Setting
 from cw_jax.core.threat import Inputs
 from cw_jax.norms import Norm
+from cw_jax.objectives import Objective
 
 
 class TracedNorm(Norm):
@@ -49,6 +50,14 @@ def traced_norm(norm: Norm, example: jax.ShapeDtypeStruct) -> Norm:
     require_like(f"{name}.proximal must return an array shaped like the input", proximal.output, example)
     require_like(f"{name}.penalty must return one number", penalty.output, scalar)
     return TracedNorm(distance, proximal, penalty, example.shape, norm.name)
+
+
+def traced_objective(objective: Objective, task: Task) -> Traced:
+    scalar = jax.ShapeDtypeStruct((), task.example.dtype)
+    goal = task.goal.replace(label=jax.ShapeDtypeStruct((), jnp.int32), confidence=scalar)
+    traced = trace(objective, jax.ShapeDtypeStruct(task.output_shape, scalar.dtype), goal)
+    require_like("An objective must return one number for one input's logits", traced.output, scalar)
+    return traced
 
 
 class TracedMethod(Method):

@@ -1,6 +1,5 @@
 """The form that the paper's three attacks take: a plan for the norm, and the parts that users can swap."""
 
-import chex
 import optax
 from flax import struct
 
@@ -9,7 +8,7 @@ from cw_jax.attacks.carlini_wagner.descent import Descent
 from cw_jax.attacks.carlini_wagner.parts import Parts
 from cw_jax.attacks.carlini_wagner.plan import Plan
 from cw_jax.constraints import Constraint
-from cw_jax.core.arguments import require_choice, require_count
+from cw_jax.core.arguments import require_choice, require_count, require_part
 from cw_jax.core.method import Task
 from cw_jax.execution.attack import Attack
 from cw_jax.norms import Norm
@@ -43,11 +42,11 @@ class PaperAttack(Attack):
         require_count("steps", self.steps)
         require_count("restarts", self.restarts)
         require_choice("early_stop", self.early_stop, ("converged", "stalled", None))
-        _require_part("objective", self.objective, "cw.objectives.f6", "__call__")
-        _require_part("constraint", self.constraint, "cw.constraints.tanh", "to_variable", "to_input", "project")
-        _require_part("search", self.search, "cw.search.bisection()", "init", "update", "rounds")
+        require_part("objective", self.objective, "cw.objectives.f6", "__call__")
+        require_part("constraint", self.constraint, "cw.constraints.tanh", "to_variable", "to_input", "project")
+        require_part("search", self.search, "cw.search.bisection()", "init", "update", "rounds")
         if self.optimizer is not None:
-            _require_part("optimizer", self.optimizer, "optax.adam(1e-2)", "init", "update")
+            require_part("optimizer", self.optimizer, "optax.adam(1e-2)", "init", "update")
         return self
 
     def method(self, task: Task) -> Descent:
@@ -63,8 +62,3 @@ class PaperAttack(Attack):
             warm_start=self.warm_start,
             early_stop=self.early_stop,
         )
-
-
-def _require_part(name: str, part: chex.ArrayTree, example: str, *attributes: str) -> None:
-    if not all(hasattr(part, attribute) for attribute in attributes):
-        raise TypeError(f"{name} must be something like {example}; got {part!r}.")

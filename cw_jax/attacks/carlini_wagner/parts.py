@@ -1,7 +1,6 @@
 """The swappable parts of the paper's attacks, traced for one lane so that equal parts share a compiled program."""
 
 import jax
-import jax.numpy as jnp
 import optax
 from flax import struct
 
@@ -10,6 +9,7 @@ from cw_jax._jaxpr.tracing import Traced, trace
 from cw_jax.constraints import Constraint, clipped, projected
 from cw_jax.core.arguments import require_like
 from cw_jax.core.method import Task
+from cw_jax.core.user_parts import traced_objective
 from cw_jax.objectives import Objective
 from cw_jax.search import Search
 
@@ -33,9 +33,7 @@ class Parts(struct.PyTreeNode):
         task: Task,
     ) -> "Parts":
         example, scalar = task.example, jax.ShapeDtypeStruct((), task.example.dtype)
-        goal = task.goal.replace(label=jax.ShapeDtypeStruct((), jnp.int32), confidence=scalar)
-        score = trace(objective, jax.ShapeDtypeStruct(task.output_shape, example.dtype), goal)
-        require_like("An objective must return one number for one input's logits", score.output, scalar)
+        score = traced_objective(objective, task)
 
         to_variable = trace(constraint.to_variable, example, example, example)
         variable = to_variable.output

@@ -1,58 +1,54 @@
-"""The recommended attack: successive `halving` over candidates, moved by `proximal` steps and, in L0, by `swaps`."""
+"""The recommended attack: successive `halving` over candidates, moved by `proximal` steps or, in L0, by `swaps`."""
 
 from flax import struct
 
 from cw_jax import norms
 from cw_jax.attacks.minimal.flat import Flat
 from cw_jax.attacks.minimal.halving import SuccessiveHalving
-from cw_jax.attacks.minimal.sequence import Sequence
-from cw_jax.attacks.minimal.settings import INFEASIBILITY_PENALTY, SMOOTHING, STAGES, STEPS, SWAP_STAGES
-from cw_jax.attacks.minimal.swaps import Swaps
-from cw_jax.core.arguments import require_count
+from cw_jax.attacks.minimal.settings import Settings, settings_for
+from cw_jax.attacks.minimal.trial import Trials
+from cw_jax.core.arguments import require_count, require_part
 from cw_jax.core.method import Method, Task
 from cw_jax.core.record import describe
 from cw_jax.execution.attack import Attack
 from cw_jax.norms import Norm
+from cw_jax.objectives import Objective
 
 
 class Minimal(Attack):
     metric: Norm
     passes: int = struct.field(pytree_node=False)
+    objective: Objective | None = struct.field(pytree_node=False, default=None)
+    restarts: int = struct.field(pytree_node=False, default=1)
 
     @property
     def norm(self) -> str | Norm:
         return norms.as_argument(self.metric)
 
     def __str__(self) -> str:
-        return f"minimal({describe(self.norm)}, passes={self.passes})"
+        objective = "" if self.objective is None else f", objective={describe(self.objective)}"
+        restarts = "" if self.restarts == 1 else f", restarts={self.restarts}"
+        return f"minimal({describe(self.norm)}, passes={self.passes}{objective}{restarts})"
 
     def method(self, task: Task) -> Method:
-        name, steps = (
-            task.norm.name if task.norm.name in STEPS else "l1",
-            max(1, self.passes // task.model.draws.per_pass),
-        )
+        return Flat(self.descent(task, settings_for(task.norm)))
 
-        def proximal(steps: int) -> SuccessiveHalving:
-            return SuccessiveHalving.of(
-                STEPS[name], STAGES[name], INFEASIBILITY_PENALTY[name], SMOOTHING[name], steps, task
-            )
-
-        if not task.norm.counts_pixels:
-            return Flat(proximal(steps))
-        # Swaps are best where gradients are honest, and proximal steps where they mislead.
-        first = min(steps, max(100, steps // 3))
-        swaps = SuccessiveHalving.of(
-            Swaps(), SWAP_STAGES, INFEASIBILITY_PENALTY["swaps"], SMOOTHING["swaps"], first, task
-        )
-        return Flat(Sequence(swaps, proximal(steps - first)) if steps > first else swaps)
+    def descent(self, task: Task, settings: Settings) -> SuccessiveHalving:
+        steps = max(1, self.passes // task.model.draws.per_pass)
+        return SuccessiveHalving.of(Trials.of(task, settings, self.objective), steps, task)
 
 
-def minimal(norm: str | Norm = "l2", *, passes: int = 1000) -> Attack:
+def minimal(
+    norm: str | Norm = "l2", *, passes: int = 1000, objective: Objective | None = None, restarts: int = 1
+) -> Attack:
     """The closest adversarial examples that `passes` model evaluations per input can find.
 
     Args:
         norm: "l2", "linf", "l1", "l0", or a `cw.Norm` of your own.
         passes: The budget for each input's search. 100 suits undefended models; the default is for defended ones.
+        objective: `f(logits, goal)`, one of `cw.objectives` or your own. Its gradient gives each step's direction,
+            unless it is zero. The default is the margin, with a weight for each class that a target has to beat.
+        restarts: Whole searches, of `passes` each. All but the first start at random points.
 
     Returns:
         The attack.
@@ -62,4 +58,6 @@ def minimal(norm: str | Norm = "l2", *, passes: int = 1000) -> Attack:
         >>> round(float(attack(lambda x: 2 * x, np.float32([[0.7, 0.3]])).distance[0]), 2)
         0.2
     """
-    return Minimal(norms.resolve(norm), require_count("passes", passes))
+    if objective is not None:
+        require_part("objective", objective, "cw.objectives.f6", "__call__")
+    return Minimal(norms.resolve(norm), require_count("passes", passes), objective, require_count("restarts", restarts))

@@ -1,11 +1,11 @@
 """Successive halving over candidates, run one after another on a single lane so that no pass is spent on a loser.
 
-A candidate is a class to aim for and a way to start. Each gets a short trial, the better ones get longer trials, and
-the winner gets every pass that is left.
+Each candidate gets a short trial, the better half get longer ones, and the winner gets every pass that is left.
 """
 
 import math
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import NamedTuple
 
 import chex
 import jax
@@ -14,238 +14,126 @@ from flax import struct
 
 from cw_jax._jaxpr.gradient_rules import Rules
 from cw_jax.attacks.minimal.observation import Observation
+from cw_jax.attacks.minimal.settings import MOST_CANDIDATES, RIVALS, USUAL_PASSES
+from cw_jax.attacks.minimal.trial import Candidate, Trials
 from cw_jax.core.arithmetic import power_of_two, select, take
 from cw_jax.core.method import Method, Task
-from cw_jax.core.problem import Probe, Problem
-from cw_jax.goals import Goal
+from cw_jax.core.problem import Probe, Problem, unchanged
 
-RIVALS = 9
-MOST_CANDIDATES = 64  # Each holds a copy of the input.
-SCATTER = 0.4  # Of a candidate's start, relative to the largest entry of the best change so far.
-PATIENCE = 40  # Passes without any success, after which each step grows the change by FORCED_GROWTH.
-FORCED_GROWTH = 0.04
-TEMPERATURE, LAST_TEMPERATURE = 0.06, 0.005  # Of the clean margin, at the start and end of a trial.
-SMOOTHING_DECAY = 0.3  # The power of the share of a trial that remains.
-NOISE_STRIDE = 97  # Rolling one draw of noise costs far less than drawing at every step.
-
-
-class StepRule(Protocol):
-    """Takes a candidate through a trial. Its state is an iterate."""
-
-    def init(self, problem: Problem, delta: jax.Array, scatter: jax.Array) -> chex.ArrayTree: ...
-
-    def proposal(self, iterate: chex.ArrayTree, /) -> jax.Array: ...
-
-    def step(self, problem: Problem, iterate: chex.ArrayTree, seen: Observation, /) -> chex.ArrayTree: ...
+GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))  # Its multiples spread evenly, however many there are.
 
 
 class Stage(NamedTuple):
-    survivors: float  # The share of the candidates that may run.
-    budget: float  # The share of the passes that they split.
-    within: float  # A candidate runs only if its estimate is within this factor of the leader's.
-
-
-class Aim(NamedTuple):
-    """The change to try next, and the class to reach if `committed` to one."""
-
-    delta: jax.Array
-    rival: jax.Array
-    committed: jax.Array
-    temperature: jax.Array  # Classes within about this many logits of the leader share its part in a target's gradient.
-
-    def shortfall(self, logits: jax.Array, goal: Goal) -> jax.Array:
-        return jnp.where(self.committed, goal.shortfall_toward(logits, self.rival), goal.shortfall(logits))
-
-    def attempt(self, problem: Problem) -> tuple[Probe, jax.Array]:
-        def score(logits: jax.Array, goal: Goal) -> jax.Array:
-            return goal.smooth_shortfall(logits, self.temperature) if goal.targeted else self.shortfall(logits, goal)
-
-        return problem.differentiate(problem.x + self.delta, score)
-
-
-class Candidate(NamedTuple):
-    rival: jax.Array
-    delta: jax.Array
-    estimate: jax.Array  # Of the distance that `delta` would have if scaled to just succeed.
-    substituting: jax.Array  # It follows the substitute gradients, and not the true one.
-
-
-class Trial(NamedTuple):
-    number: jax.Array  # Of the candidate.
-    candidate: Candidate  # At its best so far.
-    length: jax.Array
-    step: jax.Array
-    noise: jax.Array
-    iterate: chex.ArrayTree
+    number: jax.Array
+    order: jax.Array  # The candidates, best first.
+    survivors: jax.Array  # How many of them run.
+    length: jax.Array  # Of their trials, on average.
+    place: jax.Array  # Of the one that is running.
 
 
 class State(NamedTuple):
     candidates: Candidate
-    order: jax.Array
-    stage: jax.Array
-    place: jax.Array
+    stage: Stage
     spent: jax.Array
     best: jax.Array
     trial: chex.ArrayTree  # A `Trial`, or None between two.
 
 
 class SuccessiveHalving(Method):
-    rule: StepRule
-    stages: tuple[Stage, ...]
-    infeasibility_penalty: float  # The power to which a candidate is penalised for the margin that it still lacks.
-    passes: int
+    trials: Trials
+    passes: int | jax.Array
     size: int  # The number of candidates.
-    gradient_starts: int  # How many of them trust the gradient: one for each likely class.
-    smoothing: jax.Array | float | None  # Of kinks, at the start of a trial.
-    steps: tuple[str, ...] = struct.field(pytree_node=False)  # The model's operations that hide its gradient.
     room: int = struct.field(pytree_node=False)  # `size` rounded up, so that nearby budgets share a program.
 
     @classmethod
-    def of(
-        cls,
-        rule: StepRule,
-        stages: tuple[Stage, ...],
-        infeasibility_penalty: float,
-        smoothing: float | None,
-        passes: int,
-        task: Task,
-    ) -> "SuccessiveHalving":
-        gradient_starts = max(1, min(task.goal.rival_count(task.output_shape), RIVALS, passes // 10))
-        size = min(max(gradient_starts, math.floor(max(gradient_starts, 2) * (passes / 100) ** 0.45)), MOST_CANDIDATES)
-        # Where there are substitute gradients, the first candidate runs twice: with them, and with the true one.
-        smoothing = smoothing if smoothing and task.model.has_kinks else None
-        twin = bool(steps := task.model.steps) or smoothing is not None
-        size, gradient_starts = size + twin, gradient_starts + twin
-        return cls(
-            rule, stages, infeasibility_penalty, passes, size, gradient_starts, smoothing, steps, power_of_two(size)
-        )
+    def of(cls, trials: Trials, passes: int, task: Task) -> "SuccessiveHalving":
+        rivals, settings = min(task.goal.rival_count(task.output_shape), RIVALS), trials.settings
+        size = round(rivals**settings.breadth * (passes / USUAL_PASSES) ** settings.breadth_growth)
+        size = min(max(size, 1), MOST_CANDIDATES) + bool(trials.steps)
+        return cls(trials, passes, size, power_of_two(size))
 
     @property
-    def twin(self) -> bool:
-        return bool(self.substitutions())
+    def twins(self) -> int:
+        """Where the model has steps, the first candidate runs twice: with their substitute slopes, and without."""
+        return 1 + bool(self.trials.steps)
 
     def substitutions(self) -> tuple[str, ...]:
-        return self.steps + ("ReLU",) * (self.smoothing is not None)
+        return self.trials.steps + ("ReLU",) * self.trials.has_kinks
 
     def init(self, problem: Problem) -> State:
-        return self.begin(problem, self.enter_candidates(problem), problem.x)
+        return self.start(problem, unchanged(problem.setting, problem.clean), jnp.int32(0))
 
-    def enter_candidates(self, problem: Problem) -> State:
-        """The state before the first trial."""
-        clean, numbers = problem.clean, jnp.arange(self.room, dtype=jnp.int32)
-        others = clean.goal.rival_count(clean.logits.shape)
-        # Candidates with a sign start try the likeliest classes again, and then go further down the list.
-        own = jnp.maximum(numbers - self.twin, 0)
-        ranks = jnp.where(numbers < self.gradient_starts, own, (numbers - self.gradient_starts) % others)
-        rivals = clean.goal.rivals(clean.logits, min(self.room, others))[ranks]
-        never, zero = jnp.array(jnp.inf, clean.x.dtype), jnp.int32(0)
-        deltas = jnp.zeros((self.room, *clean.x.shape), clean.x.dtype)
-        candidates = Candidate(rivals, deltas, jnp.full(self.room, never), jnp.ones(self.room, bool))
-        return State(candidates, numbers, zero, zero, zero, never, None)
+    def start(self, problem: Problem, best: Probe, restart: jax.Array) -> State:
+        clean, dtype, order = problem.clean, problem.x.dtype, jnp.arange(self.room, dtype=jnp.int32)
+        others, numbers = clean.goal.rival_count(clean.logits.shape), jnp.maximum(order + 1 - self.twins, 0)
+        # After the likeliest classes, candidates try those again, and then go further down the list.
+        repeats = jnp.maximum(numbers + restart * self.size + 1 - min(others, RIVALS), restart)
+        ranks = jnp.where(numbers < RIVALS, numbers, numbers - RIVALS) % others
+        candidates = Candidate(
+            rival=clean.goal.rivals(clean.logits, min(self.room, others))[ranks],
+            repeat=repeats > 0,
+            smoothing=self.trials.settings.smoothing_spread ** jnp.sin(GOLDEN_ANGLE * repeats.astype(dtype)),
+            substituting=jnp.ones(self.room, bool),
+            delta=jnp.zeros((self.room, *clean.x.shape), dtype),
+            estimate=jnp.full(self.room, jnp.inf, dtype),
+        )
+        zero = jnp.int32(0)
+        stage = Stage(zero, order, jnp.int32(self.size), self._trial_length(zero, zero), zero)
+        return self._begin_trial(problem, State(candidates, stage, zero, best.distance, None), best)
 
     def step(self, problem: Problem, state: State) -> tuple[State, Probe, jax.Array]:
-        probe, gradient = self._aim(problem, state).attempt(problem.replace(rules=self._gradient_rules(problem, state)))
-        state = self._absorb(problem, state, probe, gradient)
-        return state, probe, state.trial.step >= state.trial.length
+        point, rules = self.ask(problem, state)
+        state, probe, _ = self.tell(problem, state, *problem.replace(rules=rules).linearize(point))
+        return state, probe, self.is_due(state)
 
-    def _gradient_rules(self, problem: Problem, state: State) -> Rules | None:
-        trial, dtype = state.trial, problem.x.dtype
-        # A true gradient of zero cannot compete.
-        substituting = trial.candidate.substituting
-        steps = (substituting | ~problem.clean.gradient.any()).astype(dtype) if self.steps else None
-        if self.smoothing is None:
-            return None if steps is None else Rules(steps)
-        remaining = (1 - trial.step / jnp.maximum(trial.length, 1)).clip(0).astype(dtype)
-        return Rules(steps, substituting * self.smoothing * remaining**SMOOTHING_DECAY)
+    def ask(self, problem: Problem, state: State) -> tuple[jax.Array, Rules | None]:
+        return self.trials.ask(problem, state.trial)
 
-    def _aim(self, problem: Problem, state: State) -> Aim:
-        # The first candidate, and any that has got through the early stages, may take whichever class comes.
-        committed = (state.trial.number > self.twin) & (state.stage < 2)
-        remaining = (1 - state.trial.step / jnp.maximum(state.trial.length, 1)).clip(0).astype(problem.x.dtype)
-        temperature = (TEMPERATURE * remaining + LAST_TEMPERATURE) * jnp.nan_to_num(problem.clean.scale, posinf=0)
-        return Aim(self.rule.proposal(state.trial.iterate), state.trial.candidate.rival, committed, temperature)
+    def tell(
+        self, problem: Problem, state: State, probe: Probe, pull_back: Callable[[jax.Array], jax.Array]
+    ) -> tuple[State, Probe, Observation]:
+        overdue = jnp.isinf(state.best) & (state.spent >= self.trials.settings.patience)
+        trial, probe, seen = self.trials.tell(problem, state.trial, probe, pull_back, state.best, overdue)
+        # The budget may have been cut since the trial began.
+        trial = trial._replace(length=jnp.minimum(trial.length, trial.step + self.passes - state.spent - 1))
+        return state._replace(trial=trial, spent=state.spent + 1, best=seen.best), probe, seen
 
-    def _absorb(self, problem: Problem, state: State, probe: Probe, shortfall_gradient: jax.Array) -> State:
-        trial, aim, first_trial = state.trial, self._aim(problem, state), state.stage == 0
-        shortfall, gap = (
-            aim.shortfall(logits, problem.goal(logits)) for logits in (probe.logits, problem.clean.logits)
-        )
-        gap = jnp.where((gap > 0) & (gap < jnp.inf), gap, 1)
-        shortfall = jnp.where(jnp.isfinite(shortfall), shortfall, gap)
-        best, delta = jnp.minimum(state.best, probe.distance), probe.point - problem.x
-        noise = jnp.roll(trial.noise.ravel(), trial.step * NOISE_STRIDE).reshape(delta.shape)
-        sign_start = trial.number >= self.gradient_starts
-        # Toward a far class the gradient keeps promising too much, and steps that trust it would never arrive.
-        overdue = jnp.isinf(state.best) & (state.spent >= PATIENCE)
-        forced_growth = jnp.where(overdue & ~probe.met, FORCED_GROWTH, 0).astype(gap.dtype)
-        seen = Observation(
-            delta,
-            shortfall,
-            -shortfall_gradient,
-            gap,
-            best,
-            noise,
-            trial.step,
-            trial.length,
-            first_trial,
-            sign_start,
-            forced_growth,
-        )
-
-        # The secant from the clean input needs no gradient, so misleading gradients cannot fool the ranking.
-        distance, stretch = problem.distance(probe.point), gap / jnp.maximum(gap - shortfall, 1e-3 * gap)
-        estimate = (distance + problem.norm.counts_pixels / 2) * stretch ** jnp.where(
-            stretch > 1, self.infeasibility_penalty, 0.6
-        )
-        better = ((estimate < trial.candidate.estimate) | overdue) & (distance > 0) & (~first_trial | (trial.step > 0))
-        trial = trial._replace(
-            candidate=select(better, trial.candidate._replace(delta=delta, estimate=estimate), trial.candidate),
-            step=trial.step + 1,
-            iterate=self.rule.step(problem, trial.iterate, seen),
-        )
-        return state._replace(trial=trial, spent=state.spent + 1, best=best)
+    def is_due(self, state: State) -> jax.Array:
+        return state.trial.step >= state.trial.length
 
     def next_round(self, problem: Problem, state: State, best: Probe) -> tuple[State, jax.Array]:
-        state, over = self.rank(problem, state, best)
-        return self.begin(problem, state, best.point), over
+        stage, index = state.stage, state.stage.order[state.stage.place]
+        candidates = jax.tree.map(lambda all, one: all.at[index].set(one), state.candidates, state.trial.candidate)
+        following = stage._replace(place=stage.place + 1)
+        stage = select(following.place < stage.survivors, following, self._halved(stage, candidates, state.spent))
+        state = self._begin_trial(problem, State(candidates, stage, state.spent, best.distance, None), best)
+        return state, state.spent >= self.passes
 
-    def rank(self, problem: Problem, state: State, best: Probe) -> tuple[State, jax.Array]:
-        """End a trial and choose who runs next. Also says whether the search is over."""
-        candidates = jax.tree.map(
-            lambda all, one: all.at[state.trial.number].set(one), state.candidates, state.trial.candidate
-        )
-        survivors, _, within = self._stage_limits(state.stage)
-        follower = candidates.estimate[state.order[jnp.minimum(state.place + 1, len(state.order) - 1)]]
-        promote = (state.place + 1 >= survivors) | (follower > within * candidates.estimate.min())
-        state = state._replace(
-            candidates=candidates,
-            order=jnp.where(promote, jnp.argsort(candidates.estimate).astype(jnp.int32), state.order),
-            stage=jnp.minimum(state.stage + promote, len(self.stages)),
-            place=jnp.where(promote, 0, state.place + 1),
-            best=best.distance,
-            trial=None,
-        )
-        unbeatable = (best.distance <= 1) & problem.norm.counts_pixels
-        return state, (state.spent >= self.passes) | unbeatable
+    def _halved(self, stage: Stage, candidates: Candidate, spent: jax.Array) -> Stage:
+        """Candidates far behind the leader drop out too, and longer trials are trusted more."""
+        number, estimates = stage.number + 1, candidates.estimate
+        near = jnp.sum(estimates <= (1 + self.trials.settings.tolerance / number**2) * estimates.min())
+        survivors = jnp.minimum(jnp.floor(self._contestants(number) + 0.5), near).astype(jnp.int32)
+        order = jnp.argsort(estimates).astype(jnp.int32)
+        return Stage(number, order, survivors, self._trial_length(number, spent), jnp.int32(0))
 
-    def begin(self, problem: Problem, state: State, best_point: jax.Array) -> State:
-        index, x = state.order[state.place], problem.x
+    def _contestants(self, stage: jax.Array) -> jax.Array:
+        return jnp.maximum(self.size * jnp.exp2(-stage.astype(jnp.float32)), 1)
+
+    def _trial_length(self, stage: jax.Array, spent: jax.Array) -> jax.Array:
+        """The stages still to come share the passes equally, but for the winner's. A trial needs two to move at all."""
+        count = self._contestants(stage)
+        return jnp.maximum((self.passes - spent) / (jnp.log2(count) + self.trials.settings.winner_share) / count, 2)
+
+    def _begin_trial(self, problem: Problem, state: State, best: Probe) -> State:
+        stage, estimates, left = state.stage, state.candidates.estimate, self.passes - state.spent
+        index, first, contest = stage.order[stage.place], stage.number == 0, stage.survivors > 1
         candidate = take(state.candidates, index)
-        if self.twin:
-            # Later candidates take the one that did better.
-            substitute_won = state.candidates.estimate[0] <= state.candidates.estimate[1]
-            chosen = (index == 0) | (index > 1) & substitute_won
-            candidate = select(state.stage == 0, candidate._replace(substituting=chosen), candidate)
-        noise = jax.random.uniform(problem.noise_key(state.spent), x.shape, x.dtype, -1, 1)
-        scatter = (state.stage == 0) * SCATTER * jnp.max(jnp.abs(best_point - x)) * noise
-        # The first trial sets the scale for all the others, so it gets a few more steps.
-        first = (state.stage == 0) & (index <= self.twin)
-        length = jnp.minimum(self._stage_limits(state.stage)[1] + 4 * first, self.passes - state.spent)
-        iterate = self.rule.init(problem, candidate.delta, scatter)
-        return state._replace(trial=Trial(index, candidate, length.astype(jnp.int32), jnp.int32(0), noise, iterate))
-
-    def _stage_limits(self, stage: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The stage's most survivors, the length of their trials, and how near the leader they must be."""
-        share, budget, within = jnp.array([*self.stages, Stage(0, 1, 1)])[stage]
-        survivors = jnp.maximum(jnp.round(share * self.size), 1)
-        return survivors, jnp.maximum(jnp.round(budget * self.passes / survivors), 2), within
+        if self.twins > 1:
+            substituting = (index == 0) | (index > 1) & (estimates[0] <= estimates[1])
+            candidate = select(first, candidate._replace(substituting=substituting), candidate)
+        length = jnp.ceil(stage.length * (stage.place + 1)) - jnp.ceil(stage.length * stage.place)
+        length = jnp.where(contest, jnp.minimum(length.astype(jnp.int32), left), left).astype(jnp.int32)
+        # The first candidate, and any that has got through the early stages, may take whichever class comes.
+        committed = contest & (index >= self.twins) & (stage.number < 2)
+        return state._replace(trial=self.trials.begin(problem, candidate, committed, first, length, best))

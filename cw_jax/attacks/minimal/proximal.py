@@ -1,118 +1,92 @@
-"""A proximal gradient step on distance + c·shortfall, with c solved for so that the step lands on the boundary."""
+"""A proximal gradient step on distance + c·shortfall, with c solved for so that the step lands on the boundary.
+
+Sizes are relative to the change so far, so nothing depends on the units of inputs or logits.
+"""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 
 from cw_jax import norms
 from cw_jax.attacks.minimal.line_search import Excess, first_sufficient
 from cw_jax.attacks.minimal.observation import Observation
+from cw_jax.attacks.minimal.settings import USUAL_PASSES, Settings
 from cw_jax.core.arithmetic import ratio
 from cw_jax.core.problem import Problem
+from cw_jax.norms import Linf
 
-SQUARE_DECAY = 0.95
-GRADIENT_FLOOR = 0.04  # Of the typical feature's: smaller gradients are not scaled up further.
-ERROR_RATE = 0.65
-FADE = 0.12  # Over this last share of a trial, steps fade out so that it ends right on the boundary.
+# These need only be large enough. A step is shrunk by at most exp(-depth).
 FULL_STEP = 100  # In box widths.
+FULL_DEPTH, DEPTH = 24, 4
 
 
 class Iterate(NamedTuple):
     delta: jax.Array
-    withheld: jax.Array  # The part of the last proposal that shrinking removed.
     mean: jax.Array
     mean_square: jax.Array
     promised: jax.Array  # The shortfall that the linearised model predicted at `delta`.
     linearisation_error: jax.Array  # By how much such promises have fallen short.
 
 
-class Proximal(struct.PyTreeNode):
-    """Sizes are relative to the change so far, and are annealed over each trial."""
+def init(delta: jax.Array) -> Iterate:
+    zeros, zero = jnp.zeros_like(delta), jnp.zeros((), delta.dtype)
+    return Iterate(delta, zeros, zeros, zero, zero)
 
-    size: float  # Of a trial's first step.
-    first_trial_size: float  # The same, in a candidate's first trial.
-    last_size: float  # Of a trial's last step, times the trial's length.
-    momentum: float
-    preconditioning: float  # The power of each feature's own gradient history that divides it: from 0 to 1.
-    last_preconditioning: float
-    noise: float  # In a trial of the usual length.
-    noise_growth: float  # The power of the length that it grows by: a long trial has time to recover.
-    tail: float  # Uniform noise is raised to this power, so a high one reaches few features.
-    memory: float  # The share of what shrinking removed that is proposed again.
-    trust: float  # How far one step may change the distance.
-    last_trust: float
-    overshoot: float  # Past the boundary, as a share of the clean gap.
 
-    def init(self, problem: Problem, delta: jax.Array, scatter: jax.Array) -> Iterate:
-        zeros, zero = jnp.zeros_like(delta), jnp.zeros((), delta.dtype)
-        return Iterate(delta + scatter, zeros, zeros, zeros, zero, zero)
+def step(problem: Problem, settings: Settings, iterate: Iterate, seen: Observation) -> Iterate:
+    norm, steepness, distance = problem.norm, norms.l2.distance(seen.gradient), problem.norm.distance(seen.delta)
+    unit_gradient = ratio(seen.gradient, steepness)
+    mean = seen.average(iterate.mean, unit_gradient, settings.momentum)
+    mean_square = iterate.mean_square + (unit_gradient**2 - iterate.mean_square) / (seen.step + 1)
+    lost = ~mean.any() & (seen.shortfall >= 0)
+    full_step, annealing = seen.fresh | (distance == 0) | lost, seen.remaining**settings.annealing
 
-    def proposal(self, iterate: Iterate) -> jax.Array:
-        return iterate.delta
+    # Scaling the features moves the point at which the steps settle, except in L∞.
+    power = jnp.where(full_step, seen.repeat, settings.preconditioning * (1 if isinstance(norm, Linf) else annealing))
+    # On a CPU, XLA vectorises `exp` and `log` but not `pow`.
+    direction = mean * jnp.exp(-power / 2 * jnp.log(mean_square * mean.size + settings.gradient_floor**2))
+    # With no gradient to follow, try corners of the box; the offset reaches those where most values agree.
+    direction = jnp.where(lost, seen.noise + seen.noise.ravel()[0], direction)
+    proposal = jnp.where(full_step, _full_step(problem, direction), _proposal(problem, settings, seen, direction))
 
-    def step(self, problem: Problem, iterate: Iterate, seen: Observation) -> Iterate:
-        norm = problem.norm
-        unit_gradient = ratio(seen.gradient, norms.l2.distance(seen.gradient))
-        mean = seen.average(iterate.mean, unit_gradient, self.momentum)
-        mean_square = seen.average(iterate.mean_square, unit_gradient**2, SQUARE_DECAY)
-        distance = problem.distance(problem.x + seen.delta)
-        lost = ~mean.any() & (seen.shortfall >= 0)
-        full_step = (seen.first_trial & (seen.step == 0)) | (distance == 0) | lost
+    surprise = jnp.clip(seen.shortfall - iterate.promised, -seen.gap, seen.gap)
+    error = iterate.linearisation_error + settings.error_rate * (surprise - iterate.linearisation_error)
+    error = jnp.where((seen.step > 0) & (iterate.promised < jnp.inf), error * jnp.sqrt(seen.remaining), 0)
+    needed, slope = (
+        seen.shortfall + error + settings.overshoot * seen.gap,
+        ratio(mean, norms.l2.distance(mean)) * steepness,
+    )
 
-        annealing = seen.remaining**2
-        preconditioning = jnp.where(
-            full_step,
-            seen.sign_start,
-            self.last_preconditioning + (self.preconditioning - self.last_preconditioning) * annealing,
-        )
-        direction = mean * _power(mean_square * mean.size + GRADIENT_FLOOR**2, -preconditioning / 2)
-        # With no gradient to follow, try corners of the box; the offset reaches those where most values agree.
-        direction = jnp.where(lost, seen.noise + seen.noise.ravel()[0], direction)
+    trust = settings.last_trust + settings.trust * annealing
+    least = jnp.where(
+        full_step, jnp.where(seen.best < jnp.inf, seen.best / settings.start_range**2, 0), distance / (1 + trust)
+    )
+    most = jnp.where(full_step, settings.start_range * seen.best, distance * (1 + 2 * trust))
+    floor = (seen.forced_growth > 0) * (1 + seen.forced_growth) * distance
 
-        movable = jnp.where(problem.room(direction) > jnp.sign(direction) * seen.delta, direction, 0)
-        first_size = jnp.where(seen.first_trial, self.first_trial_size, self.size)
-        last_size = jnp.minimum(self.last_size / seen.length, first_size)
-        stride = (last_size + (first_size - last_size) * annealing) * norm.step_unit(seen.delta, direction, movable)
-        fade = jnp.minimum((seen.length - 1 - seen.step) / jnp.maximum(FADE * seen.length, 1), 1) ** 2
-        stride *= fade
-        noise = (
-            self.noise * seen.relative_length**self.noise_growth * seen.remaining**2.5 * norms.linf.distance(seen.delta)
-        )
-        proposal = seen.delta + fade * self.memory * iterate.withheld + stride * direction
-        proposal += noise * jnp.sign(seen.noise) * _power(jnp.abs(seen.noise), self.tail)
-        proposal = jnp.where(full_step, _full_step(problem, direction), proposal)
+    def gain(delta: jax.Array) -> jax.Array:
+        return jnp.vdot(slope, delta - seen.delta, precision="highest")
 
-        surprise = jnp.clip(seen.shortfall - iterate.promised, -seen.gap, seen.gap)
-        linearisation_error = (
-            jnp.where(
-                seen.step > seen.first_trial,
-                iterate.linearisation_error + ERROR_RATE * (surprise - iterate.linearisation_error),
-                0,
-            )
-            * fade
-        )
-        needed = seen.shortfall + linearisation_error + seen.gap * (self.overshoot * (annealing + 0.02) + 1e-4)
-        trust = self.last_trust + (self.trust - self.last_trust) * annealing
-        least = jnp.where(full_step, jnp.where(seen.best < jnp.inf, seen.best / 3, 0), distance / (1 + trust))
-        most = jnp.where(full_step, 1.6 * seen.best, distance * (1 + 2 * trust))
-        floor = (seen.forced_growth > 0) * (1 + seen.forced_growth) * distance
-        least, most = jnp.maximum(least, floor), jnp.maximum(most, floor)
-        if norm.counts_pixels:
-            least, most = jnp.maximum(jnp.floor(least), 1), jnp.ceil(most)
+    def excess(delta: jax.Array) -> Excess:
+        size = norm.distance(delta)
+        return Excess(gain(delta) - needed, size - jnp.maximum(least, floor), size - jnp.maximum(most, floor))
 
-        def excess(delta: jax.Array) -> Excess:
-            size = norm.distance(delta)
-            return Excess(seen.gain(delta) - needed, size - least, size - most)
+    low, high, depth = problem.low - problem.x, problem.high - problem.x, jnp.where(full_step, FULL_DEPTH, DEPTH)
+    delta = first_sufficient(norm.shrinking_path(proposal, low, high, depth, seen.noise), excess, norm, distance.dtype)
+    # A full step is too long for its error to say anything of the next.
+    return Iterate(delta, mean, mean_square, jnp.where(full_step, jnp.inf, seen.shortfall - gain(delta)), error)
 
-        path = norm.shrinking_path(
-            proposal, problem.low - problem.x, problem.high - problem.x, jnp.where(full_step, 24, 4), seen.noise
-        )
-        delta = first_sufficient(path, excess, norm, distance.dtype)
-        withheld = jnp.where(full_step, 0, jnp.clip(proposal - delta, -2 * problem.clean.span, 2 * problem.clean.span))
-        promised = seen.shortfall - seen.gain(delta)
-        return Iterate(delta, withheld, mean, mean_square, promised, linearisation_error)
+
+def _proposal(problem: Problem, settings: Settings, seen: Observation, direction: jax.Array) -> jax.Array:
+    """A noisy step, before shrinking. A long trial starts bolder, since it has time to recover."""
+    boldness = (seen.length / USUAL_PASSES) ** settings.boldness_growth * seen.remaining**settings.annealing
+    # The last point to be tried comes of no step at all, so the trial ends right on the boundary.
+    refining = jnp.minimum(settings.refining / seen.length, settings.size) * (seen.remaining - 1 / seen.length).clip(0)
+    movable = jnp.where(problem.room(direction) > jnp.sign(direction) * seen.delta, direction, 0)
+    stride = (settings.size * boldness + refining) * problem.norm.step_unit(seen.delta, direction, movable)
+    noise = settings.noise * boldness * problem.norm.step_unit(seen.delta, seen.noise, seen.noise)
+    return seen.delta + stride * direction + noise * seen.noise
 
 
 def _full_step(problem: Problem, direction: jax.Array) -> jax.Array:
@@ -121,8 +95,3 @@ def _full_step(problem: Problem, direction: jax.Array) -> jax.Array:
     roomy = jnp.max(jnp.abs(direction), where=problem.room(direction) >= problem.clean.radius / 2, initial=0)
     unit = jnp.where((roomy > 0) & (roomy < steepest / FULL_STEP), roomy, steepest)
     return FULL_STEP * problem.clean.span * ratio(direction, unit)
-
-
-def _power(base: jax.Array, exponent: jax.Array | float) -> jax.Array:
-    """On a CPU, XLA vectorises `exp` and `log` but not `pow`."""
-    return jnp.exp(exponent * jnp.log(base))

@@ -1,79 +1,67 @@
-"""The tuned settings of `minimal`, for each norm. A user's own norm takes those of L1."""
+"""Every tuned constant of `minimal`. `python -m experiments.tuning` retunes the fields of `Settings`."""
 
-import math
+from flax import struct
 
-from cw_jax.attacks.minimal.halving import Stage
-from cw_jax.attacks.minimal.proximal import Proximal
+from cw_jax.norms import Norm
 
-STEPS = {
-    "l2": Proximal(
-        size=2.4,
-        first_trial_size=0.5,
-        last_size=18.0,
-        momentum=0.6,
-        preconditioning=0.1,
-        last_preconditioning=0.02,
-        noise=0.9,
-        noise_growth=0.4,
-        tail=3.0,
-        memory=0.0,
-        trust=0.4,
-        last_trust=0.05,
-        overshoot=0.02,
-    ),
-    "linf": Proximal(
-        size=0.8,
-        first_trial_size=1.0,
-        last_size=1.7,
-        momentum=0.45,
-        preconditioning=0.9,
-        last_preconditioning=0.6,
-        noise=1.0,
-        noise_growth=0.5,
-        tail=1.0,
-        memory=0.0,
-        trust=0.25,
-        last_trust=0.05,
-        overshoot=0.005,
-    ),
-    "l1": Proximal(
-        size=2.4,
-        first_trial_size=3.0,
-        last_size=16.0,
-        momentum=0.35,
-        preconditioning=0.75,
-        last_preconditioning=0.05,
-        noise=0.8,
-        noise_growth=0.0,
-        tail=12.0,
-        memory=0.5,
-        trust=8.0,
-        last_trust=0.05,
-        overshoot=0.08,
-    ),
-    "l0": Proximal(
-        size=0.16,
-        first_trial_size=6.0,
-        last_size=150.0,
-        momentum=0.2,
-        preconditioning=0.7,
-        last_preconditioning=0.05,
-        noise=0.03,
-        noise_growth=0.0,
-        tail=30.0,
-        memory=0.6,
-        trust=20.0,
-        last_trust=0.2,
-        overshoot=0.08,
-    ),
+USUAL_PASSES = 100  # The budget, and the length of a trial, that the settings refer to.
+RIVALS = 9  # The likeliest wrong classes, which get the first candidates.
+MOST_CANDIDATES = 64  # Each holds a copy of the input.
+MOST_MOVES = 12  # Pixels added or dropped in one step of L0; in a large image, one in this number squared.
+
+
+class Settings(struct.PyTreeNode):
+    # Successive halving
+    breadth: float = 0.7  # There are as many candidates as rivals to this power,
+    breadth_growth: float = 0.5  # times the budget to this one.
+    winner_share: float = 1.3  # Of the passes, against 1 for each stage.
+    tolerance: float = 0.7  # How far behind the leader a candidate may be, and go on.
+    caution: float = 1.5  # The power to which a candidate is penalised for the margin that it still lacks.
+    scatter: float = 0.5  # Of a candidate's start, relative to the largest entry of the best change so far.
+    patience: float = 40.0  # After this many passes with no success,
+    forced_growth: float = 0.04  # each step must grow the change by this share.
+
+    # Gradients
+    smoothing: float = 3.4  # The width of ReLU's ramp, in typical activations, for a change as large as the input.
+    smoothing_growth: float = 0.4  # The power of the change's size by which it is scaled.
+    smoothing_spread: float = 2.5  # Candidates for the same class differ in it by up to this factor.
+    sharpening: float = 3.3  # Smoothing and temperature fall as this power of the share of the trial that remains.
+    temperature: float = 0.25  # Of the clean margin: how near the worst a goal's condition must be to count.
+    last_temperature: float = 0.012
+    multiplier_rate: float = 0.23
+    multiplier_decay: float = 0.025
+    most_slack: float = 3.0  # In temperatures. It bounds how fast a multiplier falls.
+    momentum: float = 0.35
+
+    # Proximal steps
+    size: float = 2.4  # Of a trial's first step, relative to the change so far.
+    noise: float = 2.0  # The same, of the noise in it.
+    annealing: float = 3.3  # Both fall as this power of the share of the trial that remains,
+    boldness_growth: float = 0.4  # and grow as this power of its length.
+    refining: float = 45.0  # The size of the smaller steps that go on to the end, times the trial's length.
+    preconditioning: float = 0.1  # The power of each feature's own gradient history that divides it.
+    gradient_floor: float = 0.03  # Of the typical feature's: smaller gradients are not scaled up further.
+    trust: float = 1.2  # How far one step may change the distance.
+    last_trust: float = 0.1
+    start_range: float = 1.6  # The same for a candidate's first step, as a factor on the best distance so far.
+    error_rate: float = 0.6  # How fast the linearisation error is learnt.
+    overshoot: float = 0.0004  # Past the boundary, as a share of the clean margin.
+
+    # Swaps
+    measured: float = 0.35  # The weight of a pixel's measured worth against its gradient.
+    tabu_decay: float = 0.93
+    swapped: float = 0.25  # The largest share of the pixels to swap in one step.
+    jitter: float = 0.3  # Of each pixel's appeal.
+
+
+BY_NORM = {
+    "l2": {},
+    "linf": {"smoothing": 1.6, "noise": 1.1, "annealing": 1.7, "refining": 5.7, "preconditioning": 0.88, "trust": 0.16},
+    "l1": {"smoothing": 7.5, "noise": 0.6, "preconditioning": 0.8},
+    "l0": {"smoothing": 9.5, "sharpening": 1.1, "tolerance": 0.26},
 }
-STAGES = {
-    "l2": (Stage(1, 0.18, math.inf), Stage(0.55, 0.2, 1.6), Stage(0.25, 0.2, 1.2)),
-    "linf": (Stage(1, 0.18, math.inf), Stage(0.55, 0.2, 1.6), Stage(0.25, 0.2, 1.2)),
-    "l1": (Stage(1, 0.18, math.inf), Stage(0.5, 0.1, 1.2), Stage(0.3, 0.9, 1.8)),
-    "l0": (Stage(1, 0.55, math.inf), Stage(0.6, 0.05, 1.6), Stage(0.4, 0.25, 4.0)),
-}
-SWAP_STAGES = (Stage(1, 0.18, math.inf), Stage(0.55, 0.15, 1.15), Stage(0.3, 0.06, 1.2))
-INFEASIBILITY_PENALTY = {"l2": 1.4, "linf": 1.4, "l1": 1.0, "l0": 4.0, "swaps": 1.3}
-# Of ReLU's slope. In the other norms it gains less than the passes and the time that it costs.
-SMOOTHING = {"l2": None, "linf": None, "l1": None, "l0": 0.3, "swaps": 0.6}
+
+
+def settings_for(norm: Norm) -> Settings:
+    """A user's own norm takes those of L1."""
+    return Settings(**BY_NORM.get(norm.name, BY_NORM["l1"]))
