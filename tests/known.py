@@ -135,6 +135,22 @@ def assert_real(result, model, x, bounds=(0, 1), confidence=0):
     np.testing.assert_allclose(result.distance, np.linalg.norm(delta, ORDERS[result.norm], axis=1), rtol=1e-4)
 
 
+def outside_jax(function, classes):
+    """The function behind a callback, as another framework's model is."""
+
+    def call(function, shape, *args):
+        return jax.pure_callback(function, jax.ShapeDtypeStruct(shape, np.float32), *args, vmap_method="broadcast_all")
+
+    def hidden(x):
+        return call(lambda x: np.float32(function(np.asarray(x))), (len(x), classes), x)
+
+    return cw.models.bpda(hidden, lambda x: two_classes()(x)[:, 2 - classes :])
+
+
+def margin_in_numpy(x):
+    return x @ np.float32([[4], [2], [2], [1]]) - 5.5
+
+
 def observed(model, note):
     """The model, telling `note` how many rows each of its passes holds."""
 

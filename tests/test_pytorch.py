@@ -445,19 +445,31 @@ def test_gradients_belong_to_the_draw_that_gave_the_value():
     np.testing.assert_allclose(values, jacobians @ X[0])
 
 
-@pytest.mark.parametrize(
-    "output",
-    [
-        lambda z: torch.sigmoid(z[:, 1]),
-        lambda z: nn.functional.logsigmoid(z[:, 1]),
-        lambda z: 1 / (1 + torch.exp(-z)),
-        lambda z: z.bfloat16().softmax(1),
-    ],
-)
+PROBABILITIES = {
+    "softmax": lambda z: z.softmax(1),
+    "sigmoid": lambda z: torch.sigmoid(z[:, 1:2]).squeeze(1),
+    "log sigmoid": lambda z: nn.functional.logsigmoid(z[:, 1]),
+    "sigmoids by hand": lambda z: 1 / (1 + torch.exp(-z)),
+    "bfloat16": lambda z: z.bfloat16().softmax(1),
+    "from a logarithm": lambda z: 100 * z.log_softmax(1).exp(),
+    "guarded logarithm": lambda z: (z.softmax(1) + 1e-8).log(),
+    "a pair": lambda z: torch.cat([1 - (p := z[:, 1:2].sigmoid()), p], 1),
+    "an ensemble": lambda z: torch.stack([z.softmax(1), (2 * z).softmax(1)]).mean(0),
+    "in place": lambda z: (z / 1000).softmax(1).clone().mul_(1),
+}
+
+
+@pytest.mark.parametrize("name", PROBABILITIES)
 @pytest.mark.slow
-def test_probabilities_are_refused(output):
-    with pytest.raises(ValueError, match="Return the logits"):
-        run(BASELINES["fgs"], cw.models.from_torch(Custom(lambda self, x: output(self.net(x))).eval()), X)
+def test_saturated_probabilities_give_the_distance_of_the_logits(name):
+    module = Custom(lambda self, x: PROBABILITIES[name](1000 * self.net(x))).eval()
+    model = cw.models.from_torch(torch.jit.trace(module, torch.tensor(X)) if name == "sigmoid" else module)
+    result = run(BASELINES["deepfool"], model, X, [0])
+    assert_close_above(result.distance, 0.2, 0.06 if name == "bfloat16" else 0.03)
+    assert "logits recovered" in result.record.substitutions
+    outputs = module(torch.tensor(np.r_[X, result.x])).detach().float().numpy()
+    np.testing.assert_allclose(model(np.r_[X, result.x]), outputs, rtol=1e-2, atol=1e-6)
+    assert outputs[1].argmax() == 1 if outputs.ndim == 2 else outputs[1] > (np.log(0.5) if "log" in name else 0.5)
 
 
 def test_a_logit_that_stays_between_0_and_1_is_still_a_logit():

@@ -10,7 +10,7 @@ from scipy.stats import norm as normal
 
 import cw_jax as cw
 from tests import known
-from tests.known import X, assert_close_above, assert_real, quick, run, three_classes, two_classes
+from tests.known import X, assert_close_above, assert_real, margin_in_numpy, outside_jax, quick, run, two_classes
 
 pytestmark = pytest.mark.core
 
@@ -20,22 +20,6 @@ T = two_classes()
 
 def direct(attack, *args, **options):
     return attack(*args, **options)
-
-
-def outside_jax(function, classes):
-    """The function behind a callback, as another framework's model is."""
-
-    def call(function, shape, *args):
-        return jax.pure_callback(function, jax.ShapeDtypeStruct(shape, np.float32), *args, vmap_method="broadcast_all")
-
-    def hidden(x):
-        return call(lambda x: np.float32(function(np.asarray(x))), (len(x), classes), x)
-
-    return cw.models.bpda(hidden, lambda x: T(x)[:, 2 - classes :])
-
-
-def margin_in_numpy(x):
-    return x @ np.float32([[4], [2], [2], [1]]) - 5.5
 
 
 @pytest.mark.parametrize(
@@ -99,42 +83,6 @@ def test_a_model_that_draws_its_own_noise_is_fooled_at_the_rate_asked_for(with_k
     result = run(cw.attacks.minimal(), cw.models.eot((lambda x, key: model(x)) if with_key else model, draws), X, [0])
     assert normal.cdf(T(result.x)[0, 1] / 0.1) >= 0.9 and result.distance[0] < 0.28
     assert sum(rows) >= result.passes[0]
-
-
-def sigmoid(z):
-    return 1 / (1 + np.exp(-z))
-
-
-PROBABILITIES = {
-    "a sigmoid by hand": lambda x: 1 / (1 + jnp.exp(-T(x)[:, 1])),
-    "a sigmoid from tanh": lambda x: (1 + jnp.tanh(T(x)[:, 1:])) / 2,
-    "a hard sigmoid": lambda x: jax.nn.hard_sigmoid(T(x)[:, 1]),
-    "a log sigmoid": lambda x: jax.nn.log_sigmoid(T(x)[:, 1]),
-    "several sigmoids": lambda x: 1 / (1 + jnp.exp(-three_classes()(x))),
-    "a softmax from its logarithm": lambda x: jnp.exp(jax.nn.log_softmax(T(x))),
-    "a bfloat16 softmax": lambda x: jnp.exp(jax.nn.log_softmax(three_classes()(x).astype(jnp.bfloat16))),
-    "percentages": lambda x: 100 * jax.nn.softmax(T(x)),
-    "a weighted ensemble of sigmoids": lambda x: (
-        jax.nn.sigmoid(T(x)[:, 1:] * np.float32([1, 2])) @ np.float32([0.3, 0.7])
-    ),
-    "an ensemble": lambda x: (jax.nn.softmax(T(x)) + jax.nn.softmax(2 * T(x))) / 2,
-    "another framework's sigmoid": outside_jax(lambda x: sigmoid(margin_in_numpy(x)), 1),
-    "a random model": cw.models.eot(lambda x, key: jnp.exp(jax.nn.log_softmax(T(x + jax.random.normal(key) / 99)))),
-}
-
-
-@pytest.mark.parametrize(
-    "name", quick(PROBABILITIES, "a sigmoid by hand", "another framework's sigmoid", "a bfloat16 softmax")
-)
-def test_probabilities_are_never_read_as_logits(name):
-    for call in (run, direct):
-        with pytest.raises(ValueError, match="Return the logits"):
-            call(cw.baselines.fgs(), PROBABILITIES[name], X, [1])
-
-
-@pytest.mark.slow
-def test_probabilities_are_invalid_under_jit():
-    assert jax.jit(lambda x: ATTACK(PROBABILITIES["a sigmoid by hand"], x).status)(X) == cw.Status.INVALID
 
 
 @pytest.mark.parametrize(

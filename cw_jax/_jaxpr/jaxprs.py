@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -9,6 +10,8 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var
 
 from cw_jax._jaxpr.primitives import CUSTOM_RULES, JIT
+
+KNOWN_SOURCES = (str(Path(jax.__file__).parent / "_src"), str(Path(__file__).parent))
 
 
 def opened(jaxpr: Any) -> Jaxpr:
@@ -19,6 +22,14 @@ def nested(equation: JaxprEqn) -> list[Any]:
     """The jaxprs that an equation runs: a jitted function, a loop's body, a cond's branches."""
     values = (item for value in equation.params.values() for item in (value if type(value) is tuple else [value]))
     return [value for value in values if isinstance(value, Jaxpr | ClosedJaxpr)]
+
+
+def known_function(equation: JaxprEqn) -> str | None:
+    """The name of the function that an equation calls, if it is JAX's or this package's, such as "relu"."""
+    if equation.primitive not in (JIT, *CUSTOM_RULES):
+        return None
+    source = opened(nested(equation)[0]).debug_info
+    return source.func_name if (source.func_filename or "").startswith(KNOWN_SOURCES) else None
 
 
 def equations(jaxpr: Any) -> Iterator[JaxprEqn]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import jax
 import numpy as np
+from jax import lax
 from jax.experimental import io_callback
 from jax.extend.core import Primitive
 from jax.extend.core import primitives as p
@@ -14,6 +15,14 @@ CUSTOM_RULES = (p.custom_jvp_call_p, p.custom_vjp_call_p)
 PRODUCTS = (p.dot_general_p, p.conv_general_dilated_p)
 SUMS = (p.reduce_sum_p, p.reduce_window_sum_p, p.cumsum_p)
 RESHAPES = (p.reshape_p, p.squeeze_p, p.slice_p, p.broadcast_in_dim_p, p.convert_element_type_p)
+JOINS = (p.concatenate_p, lax.stack_p)
+# These only move values about. The slice picks the operands that hold them.
+MOVES: dict[Primitive, slice] = {
+    **dict.fromkeys((p.reshape_p, p.squeeze_p, p.slice_p, p.broadcast_in_dim_p, p.transpose_p, p.rev_p), slice(1)),
+    **dict.fromkeys((p.copy_p, p.gather_p, p.dynamic_slice_p, lax.split_p, lax.unstack_p, lax.tile_p), slice(1)),
+    **dict.fromkeys((*JOINS, p.pad_p), slice(None)),
+    p.select_n_p: slice(1, None),
+}
 # What can squeeze a logit into [0, 1].
 SQUASHING = (p.exp_p, p.exp2_p, p.logistic_p, p.tanh_p, p.erf_p, p.erfc_p, p.min_p, p.clamp_p)
 LOGARITHMS = (p.log_p, p.log1p_p)

@@ -7,7 +7,7 @@ gradient rule adds (v·∂m/∂v)² to the gradient of an extra argument.
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jax.extend.core import primitives as p
 
 from cw_jax._jaxpr import jaxprs, primitives
 from cw_jax._jaxpr.tracing import Traced
+from cw_jax._jaxpr.varying import Varying, plain
 
 # The largest relative error of one rounding.
 FLOAT32, TF32, FLOAT16, BFLOAT16 = 2.0**-24, 2.0**-11, 2.0**-11, 2.0**-8
@@ -50,12 +51,6 @@ class Precision:
         return name + ", with products at the device's reduced precision" * self.reduced_products
 
 
-class Activation(NamedTuple):
-    """Marks a value that depends on the input."""
-
-    value: Any
-
-
 def product_roundoff() -> jax.Array:
     return jax.lax.platform_dependent(
         cpu=lambda: np.float32(0), tpu=lambda: np.float32(BFLOAT16), default=lambda: np.float32(TF32)
@@ -67,13 +62,13 @@ def measuring(model: Traced, precision: Precision, variance: jax.Array, x: jax.A
     reduced = product_roundoff() if precision.reduced_products else 0
 
     def counted(item: Any, squared_roundoff: Any) -> Any:
-        if not (isinstance(item, Activation) and jnp.issubdtype(item.value.dtype, jnp.floating)):
+        if not (isinstance(item, Varying) and jnp.issubdtype(item.value.dtype, jnp.floating)):
             return item
         weight = jnp.asarray(squared_roundoff / precision.roundoff**2, variance.dtype)
-        return Activation(_count(item.value, variance, weight))
+        return Varying(_count(item.value, variance, weight))
 
     def run(equation: JaxprEqn, inputs: list[Any]) -> list[Any]:
-        if not any(isinstance(item, Activation) for item in inputs):
+        if not any(isinstance(item, Varying) for item in inputs):
             return jaxprs.bind(equation, inputs)
         roundoff, squared = _roundoff(equation), 0.0
         if equation.primitive in (*primitives.PRODUCTS, *primitives.SUMS):
@@ -85,12 +80,12 @@ def measuring(model: Traced, precision: Precision, variance: jax.Array, x: jax.A
             squared = 2 * roundoff**2  # The weights that it meets are usually rounded as well.
         elif equation.primitive in FUSED or roundoff > FLOAT32:
             squared = roundoff**2
-        outputs = map(Activation, jaxprs.bind(equation, list(map(_plain, inputs))))
+        outputs = map(Varying, jaxprs.bind(equation, list(map(plain, inputs))))
         return [counted(item, squared) if squared else item for item in outputs]
 
     operands = model.operands((x, *others))
-    operands[len(model.numbers)] = Activation(operands[len(model.numbers)])
-    return model.program.output.unflatten(map(_plain, jaxprs.evaluate(model.program.jaxpr, operands, run, CALLS)))
+    operands[len(model.numbers)] = Varying(operands[len(model.numbers)])
+    return model.program.output.unflatten(map(plain, jaxprs.evaluate(model.program.jaxpr, operands, run, CALLS)))
 
 
 @jax.custom_vjp
@@ -105,10 +100,6 @@ def _count_backward(saved: tuple[jax.Array, jax.Array], cotangent: jax.Array) ->
 
 
 _count.defvjp(lambda value, variance, weight: (value, (value, weight)), _count_backward)
-
-
-def _plain(item: Any) -> Any:
-    return item.value if isinstance(item, Activation) else item
 
 
 def _roundoff_of(dtype: Any) -> float:

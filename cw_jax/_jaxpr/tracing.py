@@ -7,7 +7,6 @@ rest is compared by what it computes.
 
 import dataclasses
 from collections.abc import Callable, Hashable
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -18,8 +17,6 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from cw_jax._jaxpr import jaxprs, primitives
 
-JAX_SOURCE = str(Path(jax.__file__).parent / "_src")
-
 
 @dataclasses.dataclass(frozen=True)
 class Program:
@@ -28,6 +25,8 @@ class Program:
     jaxpr: Jaxpr = dataclasses.field(compare=False, repr=False)
     output: Any
     fingerprint: Hashable = dataclasses.field(repr=False)
+    # How it differs from the function that the user wrote.
+    substitutions: tuple[str, ...] = dataclasses.field(default=(), repr=False)
 
 
 class Traced(struct.PyTreeNode):
@@ -50,6 +49,13 @@ class Traced(struct.PyTreeNode):
     def arguments(self) -> list[Any]:
         """The jaxpr's variables for the flattened arguments."""
         return self.program.jaxpr.invars[len(self.numbers) :]
+
+    @property
+    def argument_shapes(self) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct(variable.aval.shape, variable.aval.dtype) for variable in self.arguments]
+
+    def noting(self, *substitutions: str) -> "Traced":
+        return self.replace(program=dataclasses.replace(self.program, substitutions=substitutions))
 
     @property
     def output(self) -> Any:
@@ -101,8 +107,7 @@ def _allow_vmap(equation: JaxprEqn) -> JaxprEqn:
 def _own_derivatives(jaxpr: Jaxpr) -> Hashable:
     """What the user's `custom_jvp` and `custom_vjp` rules compute, which the forward trace does not show."""
     rules = (equation for equation in jaxprs.equations(jaxpr) if equation.primitive in primitives.CUSTOM_RULES)
-    sources = (jaxprs.opened(jaxprs.nested(rule)[0]).debug_info.func_filename or "" for rule in rules)
-    if all(source.startswith(JAX_SOURCE) for source in sources):
+    if all(map(jaxprs.known_function, rules)):
         return None
 
     def pull_back(*args: Any) -> Any:

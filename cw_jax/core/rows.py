@@ -21,7 +21,6 @@ class Fault(enum.IntEnum):
     INPUT = 1
     SCALE = 2
     UNREPEATABLE = 3
-    PROBABILITIES = 4
 
 
 class Row(NamedTuple):

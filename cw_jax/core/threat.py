@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from cw_jax._jaxpr.context import is_traced
 from cw_jax.core.arguments import require_count
 from cw_jax.goals import Goal
+from cw_jax.models.sample_input import Sample
 
 Bounds = tuple[ArrayLike, ArrayLike]
 
@@ -68,11 +69,11 @@ class Threat(struct.PyTreeNode):
         tolerance = LATTICE_TOLERANCE + self.level(self.low + spacing) + 4e-7 * self.intervals
         return ~(abs(self.level(x) - self.level(x).round()) <= tolerance)
 
-    def sample(self, x: chex.Array) -> np.ndarray | None:
-        """One input that is inside the bounds, if they and the batch are concrete."""
-        if is_traced(self) or not isinstance(x, np.ndarray) or len(x) == 0:
-            return None
-        return np.clip(np.nan_to_num(np.asarray(x[0], self.work_dtype)), np.asarray(self.low), np.asarray(self.high))
+    def sample(self, x: chex.Array) -> Sample:
+        """One input that is inside the bounds."""
+        xp = np if isinstance(x, np.ndarray) and not is_traced(self) else jnp
+        first = xp.asarray(x[0] if len(x) else xp.zeros(x.shape[1:]), self.work_dtype)
+        return Sample(xp.clip(xp.nan_to_num(first), xp.asarray(self.low), xp.asarray(self.high)), self.low, self.high)
 
     def returned(self, point: jax.Array) -> jax.Array:
         """The point as the user gets it back."""

@@ -1,7 +1,7 @@
 """Judging the very arrays that the user gets back, on a second trace of the model that takes a real batch.
 
 The batch also holds two far corners of the first input's box, and the first example once more. The corners expose a
-model that mixes rows or returns probabilities, and the copy one whose output depends on position or on chance.
+model that mixes rows, and the copy one whose output depends on position or on chance.
 """
 
 import chex
@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from cw_jax._jaxpr.gradient_rules import Rules
 from cw_jax._jaxpr.tracing import Traced
 from cw_jax.core.arithmetic import finite_part, ratio, select, take
 from cw_jax.core.clean import Clean
@@ -17,14 +18,13 @@ from cw_jax.core.problem import Problem, unchanged
 from cw_jax.core.result import Result, Status
 from cw_jax.core.rows import Fault, Row, in_blocks
 from cw_jax.core.setting import Setting
-from cw_jax.models.classifier import Classifier
 from cw_jax.models.judging import Outputs, fooled
 from cw_jax.norms import Norm
 
 EXTRA_ROWS = 3
 # Between two programs a rounding can flip a quantised activation, so only a large difference is a fault.
 PROGRAMS_DIFFER = 0.01
-SUM_TOLERANCE = 0.02  # A softmax in bfloat16 sums to 1 this closely.
+MISLEADING = 1.5  # A gradient that is wrong by this factor gives way to the substitutes.
 
 
 class Judge(struct.PyTreeNode):
@@ -32,7 +32,6 @@ class Judge(struct.PyTreeNode):
     norm: Norm
     batched: Traced  # The model on `slots + EXTRA_ROWS` inputs.
     lowers_radius: chex.Array
-    refuses_probabilities: chex.Array  # A run decides this once: on few, tightly bounded rows it could err.
 
 
 def finish(judge: Judge, rows: Row, count: jax.Array, slots: int) -> tuple[Result, jax.Array]:
@@ -40,7 +39,8 @@ def finish(judge: Judge, rows: Row, count: jax.Array, slots: int) -> tuple[Resul
     setting, model = judge.setting, judge.setting.model
 
     def repair(row: Row) -> Row:
-        problem = Problem(setting, judge.norm, row.clean, row.passes, verdict_draws=True)
+        rules = Rules(steps=_gradient_misled(row).astype(row.clean.x.dtype)) if model.steps else None
+        problem = Problem(setting, judge.norm, row.clean, row.passes, rules, verdict_draws=True)
         best, passes = discretize(problem, row.best, judge.lowers_radius)
         best = select(best.met, best, unchanged(setting, row.clean))
         return row._replace(best=best, passes=row.passes + passes * model.draws.per_verdict)
@@ -53,13 +53,18 @@ def finish(judge: Judge, rows: Row, count: jax.Array, slots: int) -> tuple[Resul
         points, (up, down) = x.astype(block.clean.x.dtype), _corners(first.clean)
         batch = jnp.concatenate([up[None], points, down[None], points[:1]])
         outputs = model.sample(judge.batched, batch, setting.draw_key(2**31 - 1), verdict=True)
-        probabilities = judge.refuses_probabilities & _like_probabilities(model, outputs.logits)
-        faults = [probabilities, _copy_differs(judge, first, outputs.logits)]
-        fault = jnp.select(faults, [Fault.PROBABILITIES.value, Fault.UNREPEATABLE.value])
+        fault = Fault.UNREPEATABLE.value * _copy_differs(judge, first, outputs.logits)
         block = block._replace(fault=jnp.where(block.fault > 0, block.fault, fault))
         return jax.vmap(lambda *row: _verdict(judge, *row))(block, x, take(outputs, slice(1, -2)))
 
     return in_blocks(finish_block, (rows,), slots, count)
+
+
+def _gradient_misled(row: Row) -> jax.Array:
+    """Whether the true gradient promised far less, or far more, than the margin that the best point gained."""
+    promised = jnp.sum(row.clean.gradient * (row.best.point - row.clean.x))
+    gained = row.best.margin - row.clean.goal.margin(row.clean.logits)
+    return (promised * MISLEADING < gained) | (promised > MISLEADING * gained)
 
 
 def _corners(clean: Clean) -> tuple[jax.Array, jax.Array]:
@@ -76,24 +81,6 @@ def _copy_differs(judge: Judge, first: Row, logits: jax.Array) -> jax.Array:
     goal, original, copy = first.clean.goal, logits[1, 0], logits[-1, 0]
     allowance = Problem(judge.setting, judge.norm, first.clean).goal(original).confidence - goal.confidence
     return jnp.abs(goal.margin(original) - goal.margin(copy)) > allowance
-
-
-def _like_probabilities(model: Classifier, logits: jax.Array) -> jax.Array:
-    outputs = logits[..., int(model.lone_logit) :]
-    defined = ~jnp.isnan(outputs).any(-1)
-    least, most = outputs.min(-1), outputs.max(-1)
-    sums = outputs.sum(-1)
-
-    def always(condition: jax.Array) -> jax.Array:
-        return defined.any() & jnp.all(condition, where=defined)
-
-    def sum_to(total: float) -> jax.Array:
-        return always((least >= 0) & (jnp.abs(sums / total - 1) <= SUM_TOLERANCE)) & (not model.lone_logit)
-
-    # Logits can stay between 0 and 1 too, so that counts only where the model's last operations could be the cause.
-    squashed = always((least >= 0) & (most <= 1 + SUM_TOLERANCE)) & (jnp.max(most, where=defined, initial=0) > 0)
-    log_sigmoid = always(most <= 0) & (model.lone_logit and model.output_layer.takes_logarithm)
-    return sum_to(1) | (squashed | sum_to(100) | log_sigmoid) & model.output_layer.squashes
 
 
 def _verdict(judge: Judge, row: Row, x: jax.Array, outputs: Outputs) -> tuple[Result, jax.Array]:

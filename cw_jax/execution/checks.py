@@ -29,11 +29,6 @@ def check_inputs(setting: Setting, inputs: Inputs) -> None:
 
 
 def check_faults(faults: set[int], setting: Setting) -> None:
-    if Fault.PROBABILITIES in faults:
-        raise ValueError(
-            "The model's outputs look like probabilities, from a softmax or a sigmoid, even at far corners of the "
-            "bounds. Their gradients vanish and would make the model look robust. Return the logits instead."
-        )
     if Fault.UNREPEATABLE in faults:
         raise ValueError(
             "The model gives other logits for the same input in another call or another place in a batch. Either it "

@@ -127,9 +127,8 @@ class Driver:
         count = min(len(chunk.indices), max(FIRST_INPUTS, self.layout.slots))
         faults = set(self._verdict(chunk, count)[1].tolist())
         self.unrepeatable = Fault.UNREPEATABLE in faults
-        checks.check_faults(faults if self.strict else faults & {Fault.PROBABILITIES}, self.call.setting)
-        judge = self.programs.judge.replace(refuses_probabilities=self.hosts.replicate(np.False_))
-        self.programs = self.programs._replace(judge=judge)
+        if self.strict:
+            checks.check_faults(faults, self.call.setting)
 
     def _still_hold(self, indices: np.ndarray, result: Result) -> np.ndarray:
         """Which rows to keep from another release: a success must pass this one's clean pass as already met."""

@@ -11,10 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from cw_jax._jaxpr import analysis, context
+from cw_jax._jaxpr.gradient_rules import with_asked_substitutes
+from cw_jax._jaxpr.loops import with_reversible_loops
 from cw_jax._jaxpr.tracing import Traced, trace
 from cw_jax.models.defences import Defended
 from cw_jax.models.judging import Outputs
-from cw_jax.models.sample_input import SAMPLE_INPUT
+from cw_jax.models.probabilities import with_logits
+from cw_jax.models.sample_input import SAMPLE_INPUT, Sample
 
 Model = Callable[[jax.Array], jax.Array]
 
@@ -27,8 +30,14 @@ STATEFUL_MODEL = (
 )
 
 
-def trace_batch(model: Model, count: int, example: jax.ShapeDtypeStruct, sample: np.ndarray | None = None) -> Traced:
+def trace_batch(model: Model, count: int, example: jax.ShapeDtypeStruct, sample: Sample) -> Traced:
     """The model on `count` inputs and a key's raw data, returning one row of `Outputs` for each."""
+    as_written = functools.cache(lambda count: with_reversible_loops(_trace_as_written(model, count, example, sample)))
+    with context.full_precision():
+        return with_asked_substitutes(with_logits(as_written(count), lambda: as_written(1), sample))
+
+
+def _trace_as_written(model: Model, count: int, example: jax.ShapeDtypeStruct, sample: Sample) -> Traced:
     defended = Defended.of(model)
     if not callable(defended.logits):
         raise TypeError(f"The model must be callable, from a batch to its logits; got {type(model).__name__}.")
@@ -46,7 +55,7 @@ def trace_batch(model: Model, count: int, example: jax.ShapeDtypeStruct, sample:
         return apply(defended.replace(logits=logits, accept=accept), x, key)
 
     shapes = jax.ShapeDtypeStruct((count, *example.shape), example.dtype), key_shape()
-    with _tracing_a_model(sample):
+    with _tracing_a_model(sample.x if isinstance(sample.x, np.ndarray) else None):
         try:
             return trace(functools.partial(apply, defended), *shapes)
         except (flax.errors.TraceContextError, ValueError) as error:
@@ -62,8 +71,7 @@ def trace_batch(model: Model, count: int, example: jax.ShapeDtypeStruct, sample:
 def _tracing_a_model(sample: np.ndarray | None) -> Iterator[None]:
     token = SAMPLE_INPUT.set(sample)
     try:
-        with context.full_precision():
-            yield
+        yield
     except STATEFUL as error:
         raise ValueError(STATEFUL_MODEL) from error
     finally:

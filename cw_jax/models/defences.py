@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from cw_jax._jaxpr.gradient_rules import constant
+from cw_jax._jaxpr.marks import asking_for_substitutes, borrowing_gradient, constant, lending
 from cw_jax.core.arguments import require_count, require_range
 
 Function = Callable[[jax.Array], jax.Array]
@@ -75,10 +75,41 @@ def bpda(forward: Function, backward: Function | None = None) -> Function:
 
     def apply(x: jax.Array) -> jax.Array:
         x = jnp.asarray(x)
-        exact, smooth = constant(forward(constant(x))), backward(x) if backward else x
+        exact, smooth = constant(forward(constant(x))), backward(lending(x)) if backward else x
         if exact.shape != smooth.shape:
             raise ValueError(f"bpda's forward returns shape {exact.shape} but its backward {smooth.shape}.")
-        return exact + jnp.nan_to_num(smooth - constant(smooth)).astype(exact.dtype)
+        return borrowing_gradient(exact, smooth) if jnp.issubdtype(exact.dtype, jnp.floating) else exact
+
+    return apply
+
+
+def substitute_gradients(model: Callable[..., jax.Array]) -> Function:
+    """A model whose steps have, for every attack, the substitute slopes that `minimal` tries on its own.
+
+    Rounding, comparisons, table look-ups and the like get a slope. Values, and so verdicts, do not change. The
+    result's `record.substitutions` names what was substituted.
+
+    Args:
+        model: A JAX model, which may be wrapped in `eot` or `guarded`.
+
+    Returns:
+        A model for any attack. Outside an attack it is the same as `model`.
+
+    Example:
+        >>> quantised = cw.models.substitute_gradients(lambda x: jnp.round(x * 64) / 32)
+        >>> result = cw.run(cw.baselines.fgs(), quantised, np.float32([[0.7, 0.3]]), progress=False)
+        >>> bool(result.success[0]), result.record.substitutions
+        (True, 'rounding')
+    """
+    if isinstance(model, Defended):
+        return model.replace(logits=substitute_gradients(model.logits))
+    if not callable(model):
+        raise TypeError(f"substitute_gradients takes a model, from a batch to its logits; got {type(model).__name__}.")
+    takes_key = _takes_key(model)
+
+    def apply(x: jax.Array, key: jax.Array | None = None) -> jax.Array:
+        x = asking_for_substitutes(jnp.asarray(x))
+        return model(x, key) if takes_key and key is not None else model(x)
 
     return apply
 

@@ -1,4 +1,4 @@
-"""Folding a defended model's draws and rejections into one vector of logits, and judging them."""
+"""Folding a model's draws, rejections and rounded probabilities into one vector of logits, and judging them."""
 
 import math
 from statistics import NormalDist
@@ -15,18 +15,36 @@ SEARCH_ERRORS = 1.0  # Standard errors of caution while searching,
 CONFIRM_ERRORS = 5.0  # and when confirming a result, so that the verdict's own fresh draws agree.
 
 
+class Probabilities(NamedTuple):
+    """What a model really returns where its logits are recovered. It rounds more coarsely than they do."""
+
+    values: jax.Array
+    lower: jax.Array  # A class is sure to beat another if its `lower` logit beats the other's `upper` one.
+    upper: jax.Array
+
+
 class Outputs(NamedTuple):
     """For one input, with a leading axis of draws. `acceptance` is None for a model that rejects nothing."""
 
     logits: jax.Array
     acceptance: jax.Array | None
+    probabilities: Probabilities | None = None
+
+    @property
+    def returned(self) -> jax.Array:
+        """The outputs that decide the model's prediction."""
+        return self.logits if self.probabilities is None else self.probabilities.values
 
 
 def effective_logits(outputs: Outputs, goal: Goal, draws: Draws, scale: jax.Array) -> jax.Array:
     """The mean logits, with the goal's own moved so that their margin is the one that can be relied on."""
-    if not draws.random and outputs.acceptance is None:
+    if not draws.random and outputs.acceptance is None and outputs.probabilities is None:
         return outputs.logits[0]
     mean, margins = outputs.logits.mean(0), jax.vmap(goal.margin)(outputs.logits)
+    if outputs.probabilities is not None:
+        weights = jax.vmap(jax.grad(goal.margin))(jax.lax.stop_gradient(outputs.logits))
+        assured = jnp.where(weights > 0, outputs.probabilities.lower, outputs.probabilities.upper)
+        margins = jnp.sum(weights * assured, 1, where=weights != 0)
     if outputs.acceptance is not None and outputs.acceptance.dtype == bool:
         # A yes or no has no slope, so the margin keeps its own, and only its value is held near the boundary.
         limit = goal.confidence + NUDGE * scale * jnp.where(outputs.acceptance, 1, -1)
@@ -41,8 +59,8 @@ def effective_logits(outputs: Outputs, goal: Goal, draws: Draws, scale: jax.Arra
 
 def fooled(outputs: Outputs, goal: Goal, draws: Draws) -> jax.Array:
     """The verdict, taken on the model's own outputs."""
-    margins = jax.vmap(goal.margin)(outputs.logits)
-    wins = (margins > 0) & (margins >= goal.confidence)
+    margin = jax.vmap(goal.margin)
+    wins = (margin(outputs.returned) > 0) & (margin(outputs.logits) >= goal.confidence)
     if outputs.acceptance is not None:
         wins &= outputs.acceptance > 0
     return wins.sum() >= math.ceil(draws.success_rate * len(wins))

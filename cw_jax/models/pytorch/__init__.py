@@ -17,7 +17,7 @@ def from_torch(module: "torch.nn.Module") -> Callable[[jax.typing.ArrayLike], ja
     model can be called, but needs `cw.models.bpda` to be attacked.
 
     Args:
-        module: From a batch to one tensor of logits, in evaluation mode. It may be TorchScript.
+        module: From a batch to one tensor of logits or probabilities, in evaluation mode. It may be TorchScript.
 
     Returns:
         A function from a batch to its logits, which JAX can compile, vmap and differentiate in reverse mode.

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from cw_jax._jaxpr.context import is_traced
+from cw_jax._jaxpr.marks import as_logits
 from cw_jax.models.pytorch.callbacks import Backward, Forward
 from cw_jax.models.pytorch.probe import Probe, why_no_gradient
 from cw_jax.models.pytorch.runner import Runner
@@ -36,7 +37,10 @@ class TorchModel:
         logits = _differentiable(probe, sample)(batch)
         # This changes no value. It declares the module's rounding, so that successes allow for it.
         bits = min(probe.mantissa_bits, jnp.finfo(logits.dtype).nmant)
-        return probe.output_layer.declare(logits) + jax.lax.reduce_precision(jnp.zeros((), logits.dtype), 8, bits)
+        logits += jax.lax.reduce_precision(jnp.zeros((), logits.dtype), 8, bits)
+        if probe.tail:
+            return probe.tail(as_logits(logits))
+        return logits if probe.may_squash else as_logits(logits)
 
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         # JAX returns from a call before it has run, so `attack(from_torch(Net()), x)` needs the module a while longer.

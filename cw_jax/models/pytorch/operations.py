@@ -39,7 +39,7 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if not isinstance(func, torch._ops.OpOverload):
             return func(*args, **kwargs)
-        args = _with_tensor_constants(func, args)
+        args = with_tensor_constants(func, args)
         if func.is_view:
             return func(*args, **kwargs)
         name, parameters = func._schema.name, func._schema.arguments
@@ -70,7 +70,7 @@ class Recorder(TorchDispatchMode):
         return output
 
 
-def _with_tensor_constants(func: torch._ops.OpOverload, args: tuple) -> tuple:
+def with_tensor_constants(func: torch._ops.OpOverload, args: tuple) -> tuple:
     """The constants of traced TorchScript arrive as Python numbers, which few operators take back as tensors."""
     if torch._C._should_allow_numbers_as_tensors(func._schema.name.partition("::")[2]):
         return args

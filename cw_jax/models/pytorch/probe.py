@@ -11,15 +11,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from cw_jax._jaxpr.output_layer import OutputLayer
 from cw_jax.models.pytorch.operations import Operation, Recorder
 from cw_jax.models.pytorch.runner import Runner
 from cw_jax.models.pytorch.snapshot import Snapshot
+from cw_jax.models.pytorch.tail import Tail
 
 # In the names of operators. A product with a vector may only average an ensemble, so it is not among the first.
 WEIGHTS = re.compile(r"mm\b|conv|linear")
 SQUASHING = re.compile("sigmoid|softmax|softplus|exp(?!and)|tanh|erf|clamp|minimum")
-LOGARITHM = re.compile("log|softplus")
 
 # Otherwise one trial's snapshot could hold another's changes.
 _lock = threading.RLock()
@@ -38,7 +37,8 @@ class Probe(NamedTuple):
     double_output: bool
     mantissa_bits: int  # Of the coarsest float type in use.
     random: bool
-    output_layer: OutputLayer
+    may_squash: bool  # Its last operations could turn logits into probabilities.
+    tail: Tail | None  # If so, those operations, where JAX can take them over. `runner` then stops before them.
 
     @classmethod
     def of(cls, runner: Runner, sample: np.ndarray) -> "Probe":
@@ -54,20 +54,25 @@ class Probe(NamedTuple):
             )
         shape = tuple(logits.shape[1:])
         input_bits = np.finfo(np.float64 if runner.dtype == torch.float64 else np.float32).nmant
+        runner, tail = dataclasses.replace(runner, repeat_lone_row=not _takes_lone_row(runner, sample, shape)), None
+        if may_squash := _may_squash(trial.operations):
+            with _trial(runner.module):
+                tail = runner.tail(pair)
         return cls(
-            dataclasses.replace(runner, repeat_lone_row=not _takes_lone_row(runner, sample, shape)),
-            shape,
+            dataclasses.replace(runner, intercepted=tail.places) if tail else runner,
+            (sum(tail.widths),) if tail else shape,
             logits.dtype == torch.float64,
             min([input_bits, *(operation.mantissa_bits for operation in trial.operations)]),
             any(operation.random for operation in trial.operations),
-            _output_layer(trial.operations),
+            may_squash,
+            tail,
         )
 
 
-def _output_layer(operations: list[Operation]) -> OutputLayer:
+def _may_squash(operations: list[Operation]) -> bool:
     names = (operation.name for operation in reversed(operations))
-    last = " ".join(itertools.takewhile(lambda name: not WEIGHTS.search(name), names))
-    return OutputLayer(bool(SQUASHING.search(last)), bool(LOGARITHM.search(last)))
+    last = list(itertools.takewhile(lambda name: not WEIGHTS.search(name), names))
+    return any(map(SQUASHING.search, last)) and last[0] != "aten::_log_softmax"
 
 
 def why_no_gradient(runner: Runner, sample: np.ndarray) -> str | None:

@@ -10,6 +10,9 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
+from cw_jax.models.pytorch.interception import Interceptor
+from cw_jax.models.pytorch.tail import Tail, TailFinder
+
 
 @dataclasses.dataclass(frozen=True)
 class Runner:
@@ -21,6 +24,8 @@ class Runner:
     autocast: tuple[tuple[str, torch.dtype], ...]  # For each device type on which it is enabled.
     inference_weights: bool = dataclasses.field(repr=False)
     repeat_lone_row: bool = False  # For a module in which squeeze() would drop a batch axis of length 1.
+    # Of the squashing operators whose operands are returned in place of the output. See `Tail`.
+    intercepted: tuple[int, ...] = dataclasses.field(default=(), repr=False)
 
     @classmethod
     def of(cls, module: torch.nn.Module, input_dtype: np.dtype) -> "Runner":
@@ -50,6 +55,12 @@ class Runner:
         with self._modes(gradients=False, autocast=dict(self.autocast)):
             return self._apply(self._tensor(batch))
 
+    def tail(self, pair: np.ndarray) -> Tail | None:
+        finder = TailFinder(inputs := self._tensor(pair))
+        with self._modes(gradients=False, autocast=dict(self.autocast)), finder.watching():
+            output = self._apply(inputs)
+        return finder.tail(output)
+
     def graph(self, batch: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
         """The inputs and the logits, with autograd's record between them."""
         weights = _CopyInferenceTensors() if self.inference_weights else contextlib.nullcontext()
@@ -70,7 +81,13 @@ class Runner:
 
     def _apply(self, inputs: torch.Tensor) -> torch.Tensor:
         repeated = self.repeat_lone_row and len(inputs) == 1
-        output = self.module(torch.cat([inputs, inputs]) if repeated else inputs)
+        batch = torch.cat([inputs, inputs]) if repeated else inputs
+        if self.intercepted:
+            with (interceptor := Interceptor(self.intercepted)).watching():
+                self.module(batch)
+            output = interceptor.operands(len(batch))
+        else:
+            output = self.module(batch)
         if not isinstance(output, torch.Tensor):
             raise TypeError(
                 f"The module must return one tensor of logits, but returned a {type(output).__name__}. "
