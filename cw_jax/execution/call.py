@@ -121,7 +121,7 @@ class Call(NamedTuple):
                 "see only one draw. Switch that off, or draw them from a key and wrap the model in cw.models.eot."
             )
         lowers_radius = self.method.lowers_radius and not classifier.draws.random
-        return Judge(self.setting, self.norm, batched, np.bool_(lowers_radius), np.True_)
+        return Judge(self.setting, self.norm, batched, np.bool_(lowers_radius))
 
     def record(self, rows: np.ndarray | slice = slice(None)) -> Record:
         threat, inputs = self.setting.threat, take(self.inputs.replace(x=None), rows)
@@ -137,7 +137,7 @@ class Call(NamedTuple):
             versions=versions(),
             device=first_device(self.mesh).device_kind,
             precision=str(self.setting.model.precision),
-            substitutions=", ".join(self.method.substitutions()),
+            substitutions=", ".join(self.setting.model.single.program.substitutions + self.method.substitutions()),
             advice=self.attack.advice(),
         )
 

@@ -10,12 +10,12 @@ from flax import struct
 
 from cw_jax._jaxpr import analysis, rounding
 from cw_jax._jaxpr.gradient_rules import Rules, substitutes, with_rules
-from cw_jax._jaxpr.output_layer import OutputLayer, final_activation
 from cw_jax._jaxpr.tracing import Traced
 from cw_jax.core.arithmetic import take
 from cw_jax.models.batch import Model, key_shape, trace_batch
 from cw_jax.models.defences import Defended, Draws
 from cw_jax.models.judging import Outputs
+from cw_jax.models.sample_input import Sample
 
 
 class Classifier(struct.PyTreeNode):
@@ -25,21 +25,16 @@ class Classifier(struct.PyTreeNode):
     draws: Draws = struct.field(pytree_node=False)
     precision: rounding.Precision = struct.field(pytree_node=False)
     calls_back: bool = struct.field(pytree_node=False)
-    output_layer: OutputLayer = struct.field(pytree_node=False)
+    steps: tuple[str, ...] = struct.field(pytree_node=False)  # The kinds of operation that hide the gradient.
 
     @classmethod
-    def of(cls, model: Model, example: jax.ShapeDtypeStruct, sample: np.ndarray | None = None) -> "Classifier":
+    def of(cls, model: Model, example: jax.ShapeDtypeStruct, sample: Sample) -> "Classifier":
         single = trace_batch(model, 1, example, sample)
-        if activation := final_activation(single):
-            raise ValueError(
-                f"The model ends in a {activation}, whose gradients vanish and would make it look robust. "
-                "Return the logits instead."
-            )
         calls_back, defended = analysis.calls_back(single), Defended.of(model)
         # Without its key a JAX model cannot vary between draws, and must pass the checks on a fixed model.
         random = defended.random and (calls_back or analysis.uses_argument(single, 1))
         draws = Draws.of(defended if random else Defended(model))
-        return cls(single, draws, rounding.Precision.of(single), calls_back, OutputLayer.of(single))
+        return cls(single, draws, rounding.Precision.of(single), calls_back, substitutes(single, Rules(steps=1.0)))
 
     @property
     def lone_logit(self) -> bool:
@@ -52,11 +47,6 @@ class Classifier(struct.PyTreeNode):
     @property
     def output_shape(self) -> tuple[int, ...]:
         return (self.classes,)
-
-    @property
-    def steps(self) -> tuple[str, ...]:
-        """The kinds of operation that hide the model's gradient."""
-        return substitutes(self.single, Rules(steps=1.0))
 
     @property
     def has_kinks(self) -> bool:
@@ -92,11 +82,10 @@ class Classifier(struct.PyTreeNode):
             keys, group = jax.random.bits(key, (*groups, *shape), jnp.uint32), jax.vmap(draw)
             # Recomputing each group for the gradient keeps memory at that of one.
             grouped = jax.lax.map(jax.checkpoint(group), keys) if len(keys) > 1 else jax.vmap(group)(keys)
-            logits, acceptance = jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2).swapaxes(0, 1), grouped)
+            outputs = jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2).swapaxes(0, 1), grouped)
         else:
-            logits, acceptance = take(model(batch, jnp.zeros(shape, jnp.uint32)), np.s_[:, None])
-        dtype = jnp.promote_types(batch.dtype, jnp.float32)
+            outputs = take(model(batch, jnp.zeros(shape, jnp.uint32)), np.s_[:, None])
+        (logits, acceptance, probabilities), dtype = outputs, jnp.promote_types(batch.dtype, jnp.float32)
         logits = jnp.pad(logits.astype(dtype), [(0, 0), (0, 0), (int(self.lone_logit), 0)])
-        return Outputs(
-            logits, acceptance if acceptance is None or acceptance.dtype == bool else acceptance.astype(dtype)
-        )
+        acceptance = acceptance if acceptance is None or acceptance.dtype == bool else acceptance.astype(dtype)
+        return Outputs(logits, acceptance, jax.tree.map(lambda leaf: leaf.astype(dtype), probabilities))
