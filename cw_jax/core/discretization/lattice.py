@@ -50,15 +50,17 @@ class Lattice(NamedTuple):
     def levels_within(self, radius: jax.Array) -> jax.Array:
         return jnp.floor(ratio(radius, self.spacing) + SLACK)
 
-    def attempt(self, moves: jax.Array, passes: jax.Array) -> tuple[Probe, jax.Array]:
-        """Try the point that is `moves` levels from the input, and take the gradient of the margin there."""
+    def point(self, moves: jax.Array) -> jax.Array:
+        """The one that is `moves` levels from the input."""
         problem, level = self.problem, self.origin + moves
         # The first form is exact for integers, and the second gives the very float that k / 255 does.
         offset = self.spacing * level if problem.setting.threat.integer else self.span * level / self.intervals
-        point = jnp.where(moves == 0, problem.x, self.low + offset)
-        return problem.replace(tick=problem.tick + passes).differentiate(
-            point, lambda logits, goal: goal.margin(logits)
-        )
+        return jnp.where(moves == 0, problem.x, self.low + offset)
+
+    def attempt(self, moves: jax.Array, passes: jax.Array) -> tuple[Probe, jax.Array]:
+        """Try a point, and take the gradient of the margin there."""
+        problem = self.problem.replace(tick=self.problem.tick + passes)
+        return problem.differentiate(self.point(moves), lambda logits, goal: goal.margin(logits))
 
 
 def unproven(start: Probe) -> tuple[Probe, jax.Array]:

@@ -1,0 +1,1 @@
+"""A search that needs no gradient."""

@@ -1,0 +1,50 @@
+"""Bringing a change to a given size, and onto the lattice."""
+
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+
+from cw_jax.core.arithmetic import ratio
+from cw_jax.core.discretization.lattice import Lattice
+from cw_jax.core.threat import LATTICE_TOLERANCE
+
+if TYPE_CHECKING:
+    from cw_jax.attacks.minimal.flat import FlatProblem
+
+HALVINGS, DEPTH = 14, 8
+
+
+def resized(problem: "FlatProblem", proposal: jax.Array, size: jax.Array, noise: jax.Array) -> jax.Array:
+    """The proposal inside the box, stretched or else shrunk with the norm's proximal operator to about `size`."""
+    norm, low, high, dtype = problem.norm, problem.low - problem.x, problem.high - problem.x, proposal.dtype
+    proposal *= jnp.maximum(ratio(size, norm.distance(jnp.clip(proposal, low, high))), 1)
+    path = norm.shrinking_path(proposal, low, high, jnp.asarray(DEPTH, dtype), noise)
+
+    def halve(_: int, bracket: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        start, width = bracket[0], bracket[1] / 2
+        return jnp.where(norm.distance(path(start + width)) <= size, start + width, start), width
+
+    return path(jax.lax.fori_loop(0, HALVINGS, halve, (jnp.zeros((), dtype), jnp.ones((), dtype)))[0])
+
+
+def spacing(problem: "FlatProblem") -> jax.Array | float:
+    """Between the levels of each feature, or 0 if there are none."""
+    return 0.0 if problem.setting.threat.intervals is None else _lattice(problem).spacing
+
+
+def as_point(problem: "FlatProblem", delta: jax.Array, rounding: jax.Array) -> jax.Array:
+    """The changed input, on the levels if there are any. A `rounding` of 0 is toward the input, and 1 away from it."""
+    if problem.setting.threat.intervals is None:
+        return problem.x + delta
+    lattice = _lattice(problem)
+    levels = jnp.floor(
+        ratio(jnp.abs(delta), lattice.spacing) + jnp.clip(rounding, LATTICE_TOLERANCE, 1 - LATTICE_TOLERANCE)
+    )
+    return lattice.point(jnp.sign(delta) * levels)
+
+
+def _lattice(problem: "FlatProblem") -> Lattice:
+    threat = problem.setting.threat
+    parts = threat.low, threat.high - threat.low, threat.intervals, jnp.round(threat.level(problem.restore(problem.x)))
+    return Lattice(problem, *(problem.flatten(jnp.broadcast_to(part, threat.low.shape)) for part in parts))
