@@ -18,6 +18,7 @@ import platformdirs
 import cw_jax as cw
 from cw_jax.files import atomic, paths
 from cw_jax.models.batch import Model
+from cw_jax.models.black_box import BlackBox
 from cw_jax.norms import NAMES
 
 DEMO_DIGITS, DEMO_PASSES = 100, 300
@@ -76,11 +77,16 @@ def _parser() -> argparse.ArgumentParser:
         epilog=f"Exit status: 0 no problem detected, {FAILED} error, 2 bad usage, {WARNED} finished with warnings.",
     )
     add = evaluate.add_argument
-    add("--model", required=True, metavar="MODULE:FUNCTION", help="takes no arguments and returns the model")
+    add(
+        "--model",
+        required=True,
+        metavar="MODULE:FUNCTION",
+        help="takes no arguments and returns the model, or is a black_box",
+    )
     add("--data", required=True, help="an .npz file, a folder with a subfolder for each class, or a TFDS name")
     add("--out", required=True, type=paths.expand, metavar="DIR", help="the folder to write to")
     add("--norm", nargs="+", action="extend", choices=NAMES, help="default: l2 linf")
-    add("--passes", type=int, help="model evaluations for each input and norm (default: 500)")
+    add("--passes", type=int, help="model evaluations for each input and norm (default: 500; 5000 for a black box)")
     add("--attack", nargs="+", action="extend", choices=ATTACKS, help="the paper's attacks or baselines to run as well")
     add("--count", type=int, default=1000, help="the most inputs to use (default: 1000)")
     add("--split", default="test", help="of a TFDS data set or an .npz (default: test)")
@@ -155,4 +161,5 @@ def _build(name: str) -> Model:
         module = path.stem
     else:
         sys.path.insert(0, os.getcwd())
-    return getattr(importlib.import_module(module), function)()
+    named = getattr(importlib.import_module(module), function)
+    return named if isinstance(named, BlackBox) else named()

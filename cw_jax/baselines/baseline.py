@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from cw_jax.core.method import Method
+from cw_jax.core.method import Method, Task
 from cw_jax.execution.attack import Attack
 from cw_jax.goals import Goal
 
@@ -13,6 +13,10 @@ LOG_FLOOR = 1e-30  # Keeps the logarithm of a saturated softmax finite; its grad
 
 class Baseline(Attack, Method):
     probabilities: bool = struct.field(pytree_node=False)
+
+    def method(self, task: Task) -> Method:
+        task.model.require_gradients(type(self).__module__.replace("cw_jax.", "cw."))
+        return self
 
     def outputs(self, logits: jax.Array) -> jax.Array:
         return jax.nn.softmax(logits) if self.probabilities else logits

@@ -29,6 +29,7 @@ class DeepFool(Baseline):
     norm = "l2"
 
     def method(self, task: Task) -> "DeepFool":
+        super().method(task)
         return self.replace(candidates=min(self.candidates, task.goal.rival_count(task.output_shape) + 1))
 
     def lanes(self) -> int:

@@ -29,6 +29,7 @@ class Jsma(Baseline):
     norm = "l0"
 
     def method(self, task: Task) -> "Jsma":
+        super().method(task)
         if not self.probabilities and task.example.size > MOST_PAIRED_VALUES:
             raise ValueError(
                 f"JSMA-Z compares all pairs of values, and takes inputs of up to {MOST_PAIRED_VALUES:,} values; got "

@@ -12,6 +12,7 @@ from cw_jax.goals import Goal
 SAFETY = 2.4
 LEAST_SHARE = 2.0**-16  # Of the clean gap. It costs nothing, and covers larger activations at the example.
 HIDDEN_ROUNDINGS = 64  # Assumed of the long float32 sums in layers that cannot be followed.
+BLACK_BOX_ROUNDINGS = 8
 USUAL_LOGIT = 2.0  # Narrow types there are taken to hold normalised values, whatever the units of the input.
 FROZEN_SHARE = 0.005  # Of the clean gap: the most that frozen features may add in such layers.
 
@@ -45,6 +46,12 @@ def at_input(
         spread = jnp.max(logits) - jnp.sort(logits)[(len(logits) - 1) // 2]
         allowance += HIDDEN_ROUNDINGS * wide * (jnp.fmin(goal.magnitude(logits), spread) + centred)
     return jnp.nan_to_num(allowance, posinf=0)
+
+
+def of_black_box(setting: Setting, low: jax.Array, high: jax.Array, goal: Goal, logits: jax.Array) -> jax.Array:
+    """With no gradient to size the terms of its sums, this takes the margin that they add up to from an input of 0."""
+    origin = setting.model(jnp.clip(0, low, high), setting.draw_key(0)).logits.mean(0)
+    return BLACK_BOX_ROUNDINGS * FLOAT32 * jnp.nan_to_num(jnp.abs(goal.margin(logits) - goal.margin(origin)), posinf=0)
 
 
 def of_outputs(setting: Setting, goal: Goal, logits: jax.Array) -> jax.Array:

@@ -57,6 +57,8 @@ class Clean(NamedTuple):
         finite, gradient, shortfall = jnp.isfinite(gradient).all(), finite_part(gradient), goal.shortfall(logits)
         low, high = _box(threat, x, True if row.mask is None else row.mask, gradient, shortfall)
         rounding = allowance.at_input(setting, x, high - low, goal, logits, gradient, variance)
+        if model.feedback == "scores":
+            rounding += allowance.of_black_box(setting, low, high, goal, logits)
         radius = _linearised_radius(
             jnp.where(gradient > 0, high - x, x - low), gradient, shortfall, jnp.max(high - low)
         )

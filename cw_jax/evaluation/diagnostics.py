@@ -51,7 +51,9 @@ def require_units(study: Study, correct: np.ndarray) -> None:
 def model_signs(study: Study, correct: np.ndarray) -> list[Sign]:
     """Signs that do not depend on the norm."""
     signs, setting = [], study.setting
-    chance = 1 / setting.model.classes
+    # A model that gives only labels may not say how many classes it has.
+    seen = max(2, len(np.unique(study.inputs.label)))
+    chance = 1 / (seen if setting.model.feedback == "labels" else setting.model.classes)
     if correct.mean() <= chance + min(0.1, chance):
         finding = f"Clean accuracy is {correct.mean():.1%}, and guessing gives {chance:.1%}."
         signs.append(
@@ -64,7 +66,7 @@ def model_signs(study: Study, correct: np.ndarray) -> list[Sign]:
     if warning := units_warning(setting.threat, study.inputs.x):
         signs.append(Sign("units", warning, "Until then, distances may be far too large."))
     rows = _spread(np.flatnonzero(correct >= 0.5), SAMPLE)
-    if len(rows) == 0:
+    if len(rows) == 0 or setting.model.feedback != "gradients":
         return signs
     flat = study.flat(rows)
     if flat.mean() >= NOTABLE_SHARE and not setting.model.steps:
@@ -84,13 +86,14 @@ def attack_signs(
 ) -> tuple[Result, list[Sign]]:
     """Challenge one norm's result on a sample. Whatever beats it is kept."""
     signs, name = [], norms.title(result.norm)
-    attacked = np.flatnonzero(result.status != Status.ALREADY)
+    attacked, black_box = np.flatnonzero(result.status != Status.ALREADY), study.setting.model.feedback != "gradients"
     for status, title, what, remedy in (
         (
             Status.NOT_FOUND,
             "failures",
             "were not fooled at any distance",
-            "Unless bounds, mask or confidence rule it out, try cw.models.bpda, or another objective through attacks=.",
+            "Unless bounds, mask or confidence rule it out, "
+            + ("raise passes." if black_box else "try cw.models.bpda, or another objective through attacks=."),
         ),
         (
             Status.NON_FINITE,
@@ -130,12 +133,11 @@ def attack_signs(
         other = study.attack(rival, rows, progress=False)
         beaten = other.distance < (1 - NOTABLE_GAIN) * original.distance[rows]
         if beaten.mean() >= NOTABLE_SHARE:
+            finding = f"{name}: {title} beat the attack on {beaten.sum()} of {len(rows)} inputs."
             signs.append(
-                Sign(
-                    "gradient masking",
-                    f"{name}: {title} beat the attack on {beaten.sum()} of {len(rows)} inputs.",
-                    MASKING,
-                )
+                Sign("weak search", finding, f"Raise passes above {passes}.")
+                if black_box
+                else Sign("gradient masking", finding, MASKING)
             )
         result = merged(result, other, rows)
 

@@ -22,9 +22,10 @@ from cw_jax.execution.attack import Attack
 from cw_jax.files import atomic, paths, results
 from cw_jax.files.dataset import require_room
 from cw_jax.models.batch import Model
+from cw_jax.models.black_box import with_class_count
 from cw_jax.norms import NAMES, Norm, resolve
 
-STEPS = 500
+STEPS, BLACK_BOX_STEPS = 500, 5000
 FILES = ("report.html", "inputs.csv", "summary.json")
 
 
@@ -118,7 +119,8 @@ def evaluate(
         x: A batch of inputs.
         labels: Their true classes.
         norms: Any of "l2", "linf", "l1", "l0" and your own `cw.Norm`.
-        passes: For `cw.attacks.minimal`, per input and norm. By default 500, times the draws of a random model.
+        passes: For `cw.attacks.minimal`, per input and norm. By default 500, or 5,000 for a black box, times
+            the draws of a random model.
         attacks: Further attacks, whose norms are evaluated too.
         surrogate: An undefended model for the same task. Examples that transfer from it should not beat the attack.
         class_names: For the report, in the order of the model's outputs.
@@ -141,6 +143,7 @@ def evaluate(
         raise ValueError("evaluate needs the true labels and at least one norm.")
     if len({(norm.name, describe(norm)) for norm in map(resolve, given)}) > len(wanted):
         raise ValueError("Two norms with other settings have the same name. Evaluate them one at a time.")
+    model = model if class_names is None else with_class_count(model, len(class_names))
     require_room(getattr(x, "shape", ()))
     study, *_ = [Study.of(attack, model, x, labels, settings) for attack in (*map(minimal, wanted.values()), *attacks)]
     classifier = study.setting.model
@@ -157,7 +160,8 @@ def evaluate(
         source = Study.of(
             minimal(), surrogate, x, labels, settings | {"checkpoint": folder and Path(folder, "surrogate")}
         )
-    passes = STEPS * classifier.draws.per_pass if passes is None else passes
+    if passes is None:
+        passes = (STEPS if classifier.feedback == "gradients" else BLACK_BOX_STEPS) * classifier.draws.per_pass
     correct = study.answers().correct
     require_units(study, correct)
 

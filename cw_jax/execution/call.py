@@ -14,7 +14,7 @@ from cw_jax.core.arithmetic import take
 from cw_jax.core.engine import Job
 from cw_jax.core.lanes import Lanes
 from cw_jax.core.method import Method, Task
-from cw_jax.core.record import Record, describe, versions
+from cw_jax.core.record import BLACK_BOX, Record, describe, versions
 from cw_jax.core.result import FIELDS, Result
 from cw_jax.core.setting import Setting
 from cw_jax.core.threat import Bounds, Inputs, as_batch, describe_inputs, describe_threat, find_channel_axis
@@ -23,6 +23,7 @@ from cw_jax.core.verdict import EXTRA_ROWS, Judge
 from cw_jax.execution.layout import AnyMesh, first_device
 from cw_jax.goals import Goal
 from cw_jax.models.batch import Model, trace_batch
+from cw_jax.models.black_box import prepared
 from cw_jax.models.classifier import Classifier
 from cw_jax.norms import Norm
 
@@ -77,9 +78,13 @@ class Call(NamedTuple):
         x, goal, norm = as_batch(values), Goal(None, None, targets is not None), norms.resolve(attack.norm)
         threat = describe_threat(x, options.get("bounds"), options.get("levels"), goal)
         axis = find_channel_axis(options.get("channel_axis", "auto"), x.shape, needed=norm.counts_pixels)
+        model = prepared(model, x, describe_inputs(x, None, 0.0, options.get("mask"), threat, ()).mask, threat)
         classifier = Classifier.of(model, threat.example, threat.sample(x))
         wanted, confidence = labels if targets is None else targets, options.get("confidence", 0.0)
         inputs = describe_inputs(x, wanted, confidence, options.get("mask"), threat, classifier.output_shape)
+
+        if classifier.feedback == "labels" and not context.is_traced(confidence) and np.any(confidence):
+            raise ValueError("confidence is a margin between scores, and this black box gives only labels.")
 
         setting, example = (
             Setting(classifier, threat, _as_key(options.get("key"))),
@@ -120,11 +125,12 @@ class Call(NamedTuple):
                 "The model draws new random numbers outside JAX each time it is called, and a compiled attack would "
                 "see only one draw. Switch that off, or draw them from a key and wrap the model in cw.models.eot."
             )
-        lowers_radius = self.method.lowers_radius and not classifier.draws.random
+        lowers_radius = self.method.lowers_radius and classifier.feedback == "gradients" and not classifier.draws.random
         return Judge(self.setting, self.norm, batched, np.bool_(lowers_radius), np.True_)
 
     def record(self, rows: np.ndarray | slice = slice(None)) -> Record:
         threat, inputs = self.setting.threat, take(self.inputs.replace(x=None), rows)
+        feedback = self.setting.model.feedback
         return Record(
             attack=describe(self.attack),
             low=threat.low,
@@ -137,7 +143,7 @@ class Call(NamedTuple):
             versions=versions(),
             device=first_device(self.mesh).device_kind,
             precision=str(self.setting.model.precision),
-            substitutions=", ".join(self.method.substitutions()),
+            substitutions=", ".join(self.method.substitutions()) if feedback == "gradients" else BLACK_BOX + feedback,
             advice=self.attack.advice(),
         )
 

@@ -20,6 +20,7 @@ from cw_jax.core.result import Result
 from cw_jax.execution.blocks import blocks
 from cw_jax.execution.call import Call
 from cw_jax.files import atomic, paths, results
+from cw_jax.models.black_box import sample_answers
 
 LOGIT_TOLERANCE, GRADIENT_TOLERANCE = 1e-2, 0.2  # Relative; wide enough for the rounding of another chunk size.
 
@@ -46,7 +47,7 @@ class Checkpoint:
         self.folder, self.call, setting, threat = paths.expand(folder), call, call.setting, call.setting.threat
         # Released checkpoints hold these digests, so the last two must stay as they are for a call that is the same.
         self.digests = {
-            "model": _digest(repr(setting.model.draws), *_contents(setting.model)),
+            "model": _digest(repr(setting.model.draws), *_contents(setting.model), *sample_answers(call.model)),
             "data": _digest(call.inputs.x, call.inputs.label),
             "settings": _digest(
                 describe(call.attack),
@@ -83,7 +84,7 @@ class Checkpoint:
         return any(self.folder.glob("rows-*.npz"))
 
     def read(self, behaviour: Behaviour) -> Iterator[tuple[np.ndarray, Result, bool]]:
-        """The indices and result in each file, and whether the same versions of this library and of JAX wrote it."""
+        """The indices and result in each file, and whether it can be trusted to be of this model and release."""
         self.behaviour = behaviour
         for path in sorted(self.folder.glob("rows-*.npz")):
             try:
@@ -104,7 +105,8 @@ class Checkpoint:
                     f"The checkpoint in {self.folder} is of another run: it differs in its {' and '.join(others)}. "
                     "A new version of JAX can cause this too. Choose another folder, or delete this one to start again."
                 )
-            yield saved["rows"], result, same_release
+            # A black box can change in ways that neither check sees, so its successes are always tried again.
+            yield saved["rows"], result, same_release and self.call.setting.model.feedback == "gradients"
 
     def write(self, rows: np.ndarray, result: Result) -> None:
         """A write that fails loses nothing but the chance to resume, so the run goes on."""

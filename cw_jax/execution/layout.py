@@ -19,6 +19,7 @@ CPU_MOST_LANES = 64
 ACCELERATOR_BYTES = 2**34  # Assumed of a device that does not say.
 BYTES_PER_ACTIVATION = 16  # A float32 value and its gradient, in half of the memory.
 ACCELERATOR_MOST_LANES = 2048
+BLACK_BOX_VALUES, BLACK_BOX_MOST_LANES = 2**21, 1024  # Its cost for each call is high, so it gets large batches.
 SHARING_COST = 1.25  # Devices that share one input exchange their lanes at every step.
 
 
@@ -56,7 +57,9 @@ class Assignment:
 def best_lanes(model: Classifier, mesh: AnyMesh | None) -> int:
     """The lanes that one device should pass through this model together."""
     device = first_device(mesh)
-    if device.platform == "cpu":
+    if model.feedback != "gradients":
+        count = min(BLACK_BOX_VALUES // model.activations[0], BLACK_BOX_MOST_LANES)
+    elif device.platform == "cpu":
         count = min(CPU_CACHE_VALUES // max(model.activations), CPU_MOST_LANES)
     else:
         memory = (device.memory_stats() or {}).get("bytes_limit", ACCELERATOR_BYTES)

@@ -1,6 +1,7 @@
-"""Taking a user's model, and wrappers for PyTorch and for defences."""
+"""Taking a user's model, and wrappers for PyTorch, for black boxes and for defences."""
 
+from cw_jax.models.black_box import black_box
 from cw_jax.models.defences import bpda, eot, guarded
 from cw_jax.models.pytorch import from_torch
 
-__all__ = ["bpda", "eot", "from_torch", "guarded"]
+__all__ = ["black_box", "bpda", "eot", "from_torch", "guarded"]

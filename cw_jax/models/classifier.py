@@ -9,6 +9,7 @@ import numpy as np
 from flax import struct
 
 from cw_jax._jaxpr import analysis, rounding
+from cw_jax._jaxpr.feedback import Feedback, feedback_of
 from cw_jax._jaxpr.gradient_rules import Rules, substitutes, with_rules
 from cw_jax._jaxpr.output_layer import OutputLayer, final_activation
 from cw_jax._jaxpr.tracing import Traced
@@ -52,6 +53,15 @@ class Classifier(struct.PyTreeNode):
     @property
     def output_shape(self) -> tuple[int, ...]:
         return (self.classes,)
+
+    @property
+    def feedback(self) -> Feedback:
+        """What an attack can learn from a pass: "gradients", or from a black box "scores" or only "labels"."""
+        return feedback_of(self.single)
+
+    def require_gradients(self, attack: str) -> None:
+        if self.feedback != "gradients":
+            raise ValueError(f"{attack} needs gradients, and a black box has none. Use cw.attacks.minimal.")
 
     @property
     def steps(self) -> tuple[str, ...]:

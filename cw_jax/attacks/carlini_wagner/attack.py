@@ -51,6 +51,7 @@ class PaperAttack(Attack):
         return self
 
     def method(self, task: Task) -> Descent:
+        task.model.require_gradients(f"The paper's {norms.title(task.norm.name)} attack")
         optimizer = self.optimizer or self.plan.optimizer(self.steps)
         parts = Parts.of(self.objective, self.constraint, optimizer, self.search, task)
         return Descent(

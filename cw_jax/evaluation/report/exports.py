@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from cw_jax.core.record import BLACK_BOX
 from cw_jax.core.result import Result, Status
 from cw_jax.evaluation.findings import Accuracy, Findings
 from cw_jax.evaluation.table import Table
@@ -77,11 +78,17 @@ def threat_model(findings: Findings, result: Result) -> dict[str, str]:
             else {}
         ),
         "device": f"{record.device}, in {record.precision}",
-        "gradient": f"true, and with substitutes for {record.substitutions}" if record.substitutions else "true",
+        "gradient": _gradient(record.substitutions),
         "attack": record.attack,
         "key": str(np.asarray(record.key).tolist()),
         "versions": ", ".join(f"{name} {version}" for name, version in record.versions.items()),
     }
+
+
+def _gradient(substitutions: str) -> str:
+    if substitutions.startswith(BLACK_BOX):
+        return f"none: the model is {substitutions}"
+    return f"true, and with substitutes for {substitutions}" if substitutions else "true"
 
 
 def _span(values: ArrayLike) -> str:
