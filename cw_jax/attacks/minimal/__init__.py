@@ -3,6 +3,7 @@
 from flax import struct
 
 from cw_jax import norms
+from cw_jax.attacks.gradient_free.method import gradient_free
 from cw_jax.attacks.minimal.flat import Flat
 from cw_jax.attacks.minimal.halving import SuccessiveHalving
 from cw_jax.attacks.minimal.sequence import Sequence
@@ -31,6 +32,9 @@ class Minimal(Attack):
             task.norm.name if task.norm.name in STEPS else "l1",
             max(1, self.passes // task.model.draws.per_pass),
         )
+
+        if task.model.feedback != "gradients":
+            return Flat(gradient_free(task, steps))
 
         def proximal(steps: int) -> SuccessiveHalving:
             return SuccessiveHalving.of(
