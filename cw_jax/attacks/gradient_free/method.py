@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from cw_jax.attacks.gradient_free import settings, sizing
-from cw_jax.attacks.gradient_free.search import Search, State
+from cw_jax.attacks.gradient_free.search import Search
+from cw_jax.attacks.gradient_free.state import State
 from cw_jax.attacks.gradient_free.walk import Walk
 from cw_jax.core.arithmetic import select
 from cw_jax.core.method import Method, Task
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 CLEARANCE = 2.0**-12  # Of the change. A label does not show how near the boundary is, so this outlasts rounding.
 LAST_QUERIES = 2
+LONGEST_WALK = 40  # Queries for each feature. On a small table, restarts of the search gain more.
 
 
 def gradient_free(task: Task, passes: int) -> Method:
@@ -56,20 +58,17 @@ class WithLabels(Method):
 
     def step(self, problem: "FlatProblem", state: Walking) -> tuple[Walking, Probe, jax.Array]:  # type: ignore[override]
         search, dtype = state.search, problem.x.dtype
-        passes, features = search.passes.astype(dtype), jnp.sum(problem.high > problem.low, dtype=dtype)
-        length = jnp.minimum(settings.WALK_SHARE * passes, settings.WALK_LENGTH * features)
-        progress = (search.count.astype(dtype) - settings.WALK_FROM * passes) / length
-        walks = search.found & (progress >= 0) & (progress < 1) & (not problem.norm.counts_pixels)
-        trial = state.walk.ask(problem, search.count, jnp.clip(progress, 0, 1))
+        features = jnp.sum(problem.high > problem.low, dtype=dtype)
+        length = jnp.minimum(settings.WALK_SHARE * search.passes.astype(dtype), LONGEST_WALK * features)
+        progress = jnp.minimum(search.count.astype(dtype) / length, 1)
+        walks, ends = search.found & (progress < 1) & (not problem.norm.counts_pixels), _is_over(problem, search)
 
-        # Only the last queries count: the best point with some clearance, and if that fails, without.
-        ends, continuous = _is_over(problem, search), problem.setting.threat.intervals is None
-        last = sizing.as_point(
-            problem,
-            search.best.delta * jnp.where(continuous & (state.ending == 0), 1 + CLEARANCE, 1).astype(dtype),
-            0.5,
-        )
+        trial = state.walk.ask(problem, search.count, progress)
+        # Only the last queries count as successes: the best change with some clearance, and if that fails, without.
+        cleared = jnp.where(state.ending == 0, (1 + CLEARANCE) * search.best.delta, search.best.delta)
+        last = sizing.as_point(problem, cleared, 0.5)
         probe = problem.attempt(jnp.select([ends, walks], [last, trial.point], self.search.ask(problem, search)))
+
         told = self.search.tell(problem, search, probe)
         search = select(ends, search, told._replace(current=select(walks, told.best, told.current)))
         walk = select(walks, state.walk.tell(problem, trial, probe.met), Walk.at(problem, search.best.delta))

@@ -33,14 +33,13 @@ def spacing(problem: "FlatProblem") -> jax.Array | float:
     return 0.0 if problem.setting.threat.intervals is None else _lattice(problem).spacing
 
 
-def as_point(problem: "FlatProblem", delta: jax.Array, rounding: jax.Array) -> jax.Array:
+def as_point(problem: "FlatProblem", delta: jax.Array, rounding: jax.Array | float) -> jax.Array:
     """The changed input, on the levels if there are any. A `rounding` of 0 is toward the input, and 1 away from it."""
     if problem.setting.threat.intervals is None:
         return problem.x + delta
     lattice = _lattice(problem)
-    levels = jnp.floor(
-        ratio(jnp.abs(delta), lattice.spacing) + jnp.clip(rounding, LATTICE_TOLERANCE, 1 - LATTICE_TOLERANCE)
-    )
+    rounding = jnp.clip(rounding, LATTICE_TOLERANCE, 1 - LATTICE_TOLERANCE)
+    levels = jnp.floor(ratio(jnp.abs(delta), lattice.spacing) + rounding)
     return lattice.point(jnp.sign(delta) * levels)
 
 

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from cw_jax.attacks.minimal.flat import FlatProblem
 
 LARGEST_STRIDE = 0.1  # Of the radius, in one query.
+LAST_NOISE = 0.4  # Of the first.
+LEAK = 0.01  # Each query draws the centre this far toward itself, so that a feature can come back from its bound.
 
 
 class Trial(NamedTuple):
@@ -38,14 +40,14 @@ class Walk(NamedTuple):
 
     def ask(self, problem: "FlatProblem", count: jax.Array, progress: jax.Array) -> Trial:
         grid, chance, free = Grid.of(problem), Chance.of(problem, count), problem.high > problem.low
-        features, annealing = free.sum(dtype=progress.dtype), settings.WALK_END**progress
+        features, annealing = free.sum(dtype=progress.dtype), LAST_NOISE**progress
         cells = jnp.minimum(settings.CELLS_PER_QUERY * count.astype(progress.dtype) + 1, features)
         noise = free * (2 * grid.coarse(chance.noise, grid.side(features / cells, chance.side), chance.place) - 1)
         noise *= annealing * ratio(norms.l2.distance(self.centre), norms.l2.distance(noise))
         delta = sizing.resized(problem, self.centre + settings.WALK_NOISE * noise, self.radius, chance.noise)
         # One label is one bit about a direction among `cells`.
-        rate = jnp.minimum(settings.WALK_GAIN / jnp.sqrt(cells), settings.WALK_RATE)
-        stride = settings.STAIR * settings.WALK_NOISE * annealing / jnp.sqrt(cells)
+        rate = jnp.minimum(1.3 / jnp.sqrt(cells), settings.WALK_RATE)
+        stride = settings.WALK_NOISE * annealing / jnp.sqrt(cells) / 4
         return Trial(sizing.as_point(problem, delta, jnp.flip(chance.noise)), rate * noise, stride)
 
     def tell(self, problem: "FlatProblem", trial: Trial, fooled: jax.Array) -> "Walk":
@@ -53,5 +55,5 @@ class Walk(NamedTuple):
         streak = jnp.where(self.streak * sign > 0, self.streak, 0) + sign
         stride = jnp.minimum(trial.stride * 2 ** (jnp.abs(streak) / 2 - 1), LARGEST_STRIDE)
         radius = jnp.minimum(self.radius * jnp.exp(-sign * stride), problem.norm.distance(problem.high - problem.low))
-        centre = self.centre + sign * trial.turn + settings.LEAK * (trial.point - problem.x - self.centre)
+        centre = self.centre + sign * trial.turn + LEAK * (trial.point - problem.x - self.centre)
         return Walk(centre, radius, streak)
