@@ -1,4 +1,4 @@
-"""A user's own norm, objective or method, traced at every call so that it is checked, shares programs, and is never stale."""
+"""A user's own norm, objective or method, traced at every call to be checked, share programs, and never be stale."""
 
 import chex
 import jax

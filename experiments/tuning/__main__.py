@@ -28,7 +28,7 @@ PAIRS = {
     "cifar_resnet20": 1,
 }
 FIRST_INPUT, INPUTS = 200, 300  # The benchmark's are earlier ones.
-SHARES = "momentum preconditioning error_rate multiplier_decay measured tabu_decay".split()
+SHARES = ["momentum", "preconditioning", "error_rate", "multiplier_decay", "measured", "tabu_decay"]
 FIXED = ("patience", "forced_growth")  # They matter only toward far classes of large models.
 SPREAD, RATE = 0.35, 0.06
 

@@ -46,9 +46,8 @@ def main():
         optimizer.step()
         schedule.step()
     x, labels = x[:1000], labels[:1000]
-    print(
-        f"{(worst_logits(net, x, labels, RADIUS).argmax(1) == labels).float().mean():.1%} of training digits are certified"
-    )
+    certified = worst_logits(net, x, labels, RADIUS).argmax(1) == labels
+    print(f"{certified.float().mean():.1%} of training digits are certified")
     (folder := arguments.models / NAME).mkdir(parents=True, exist_ok=True)
     np.savez(folder / "weights.npz", **{name: value.numpy() for name, value in net.state_dict().items()})
 

@@ -3,8 +3,12 @@
 from flax import struct
 
 from cw_jax import norms
+from cw_jax.attacks.gradient_free.method import gradient_free
+from cw_jax.attacks.gradient_free.search import Search
+from cw_jax.attacks.minimal.fallback import WithFallback
 from cw_jax.attacks.minimal.flat import Flat
 from cw_jax.attacks.minimal.halving import SuccessiveHalving
+from cw_jax.attacks.minimal.restarts import Restarts
 from cw_jax.attacks.minimal.settings import Settings, settings_for
 from cw_jax.attacks.minimal.trial import Trials
 from cw_jax.core.arguments import require_count, require_part
@@ -31,11 +35,21 @@ class Minimal(Attack):
         return f"minimal({describe(self.norm)}, passes={self.passes}{objective}{restarts})"
 
     def method(self, task: Task) -> Method:
-        return Flat(self.descent(task, settings_for(task.norm)))
+        search = self._search(task)
+        return Flat(search if self.restarts == 1 else Restarts(search, self.restarts))
 
     def descent(self, task: Task, settings: Settings) -> SuccessiveHalving:
         steps = max(1, self.passes // task.model.draws.per_pass)
         return SuccessiveHalving.of(Trials.of(task, settings, self.objective), steps, task)
+
+    def _search(self, task: Task) -> Method:
+        if task.model.feedback != "gradients":
+            if self.objective is not None:
+                raise ValueError("An objective steers gradient steps, and a black box has none. Leave it out.")
+            return gradient_free(task, self.passes)
+        descent = self.descent(task, settings_for(task.norm))
+        # A random model's margins are too noisy to contradict anything, or to search on.
+        return descent if task.model.draws.random else WithFallback(descent, Search.of(task))
 
 
 def minimal(
@@ -48,7 +62,7 @@ def minimal(
         passes: The budget for each input's search. 100 suits undefended models; the default is for defended ones.
         objective: `f(logits, goal)`, one of `cw.objectives` or your own. Its gradient gives each step's direction,
             unless it is zero. The default is the margin, with a weight for each class that a target has to beat.
-        restarts: Whole searches, of `passes` each. All but the first start at random points.
+        restarts: Whole searches, of `passes` each. Every one has its own noise.
 
     Returns:
         The attack.

@@ -61,13 +61,10 @@ class SuccessiveHalving(Method):
         return self.trials.steps + ("ReLU",) * self.trials.has_kinks
 
     def init(self, problem: Problem) -> State:
-        return self.start(problem, unchanged(problem.setting, problem.clean), jnp.int32(0))
-
-    def start(self, problem: Problem, best: Probe, restart: jax.Array) -> State:
         clean, dtype, order = problem.clean, problem.x.dtype, jnp.arange(self.room, dtype=jnp.int32)
         others, numbers = clean.goal.rival_count(clean.logits.shape), jnp.maximum(order + 1 - self.twins, 0)
         # After the likeliest classes, candidates try those again, and then go further down the list.
-        repeats = jnp.maximum(numbers + restart * self.size + 1 - min(others, RIVALS), restart)
+        repeats = jnp.maximum(numbers + 1 - min(others, RIVALS), 0)
         ranks = jnp.where(numbers < RIVALS, numbers, numbers - RIVALS) % others
         candidates = Candidate(
             rival=clean.goal.rivals(clean.logits, min(self.room, others))[ranks],
@@ -77,7 +74,7 @@ class SuccessiveHalving(Method):
             delta=jnp.zeros((self.room, *clean.x.shape), dtype),
             estimate=jnp.full(self.room, jnp.inf, dtype),
         )
-        zero = jnp.int32(0)
+        zero, best = jnp.int32(0), unchanged(problem.setting, clean)
         stage = Stage(zero, order, jnp.int32(self.size), self._trial_length(zero, zero), zero)
         return self._begin_trial(problem, State(candidates, stage, zero, best.distance, None), best)
 
@@ -98,6 +95,9 @@ class SuccessiveHalving(Method):
         trial = trial._replace(length=jnp.minimum(trial.length, trial.step + self.passes - state.spent - 1))
         return state._replace(trial=trial, spent=state.spent + 1, best=seen.best), probe, seen
 
+    def runs_twin(self, state: State) -> jax.Array:
+        return (self.twins > 1) & (state.stage.number == 0) & (state.stage.place < self.twins)
+
     def is_due(self, state: State) -> jax.Array:
         return state.trial.step >= state.trial.length
 
@@ -107,7 +107,8 @@ class SuccessiveHalving(Method):
         following = stage._replace(place=stage.place + 1)
         stage = select(following.place < stage.survivors, following, self._halved(stage, candidates, state.spent))
         state = self._begin_trial(problem, State(candidates, stage, state.spent, best.distance, None), best)
-        return state, state.spent >= self.passes
+        unbeatable = (best.distance <= 1) & problem.norm.counts_pixels
+        return state, (state.spent >= self.passes) | unbeatable
 
     def _halved(self, stage: Stage, candidates: Candidate, spent: jax.Array) -> Stage:
         """Candidates far behind the leader drop out too, and longer trials are trusted more."""

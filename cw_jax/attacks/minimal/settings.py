@@ -9,6 +9,12 @@ RIVALS = 9  # The likeliest wrong classes, which get the first candidates.
 MOST_CANDIDATES = 64  # Each holds a copy of the input.
 MOST_MOVES = 12  # Pixels added or dropped in one step of L0; in a large image, one in this number squared.
 
+# Turning to the search that needs no gradient
+EVIDENCE = 20  # Passes before the gradient is judged.
+CONTRADICTION = 8.0  # It is wrong if it promises this many times the margin measured, or that much less.
+GRACE = 0.2  # The share of the passes in which the descent then finishes.
+QUERIES_PER_FEATURE = 8  # With this many to spare, the search also looks at features that have no gradient.
+
 
 class Settings(struct.PyTreeNode):
     # Successive halving
