@@ -1,5 +1,7 @@
 """The arguments of an attack call, brought into one form: the inputs, and what may be done to them."""
 
+from typing import NamedTuple
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -10,7 +12,6 @@ from numpy.typing import ArrayLike
 from cw_jax._jaxpr.context import is_traced
 from cw_jax.core.arguments import require_count
 from cw_jax.goals import Goal
-from cw_jax.models.sample_input import Sample
 
 Bounds = tuple[ArrayLike, ArrayLike]
 
@@ -25,6 +26,14 @@ class Inputs(struct.PyTreeNode):
     label: chex.Array
     confidence: chex.Array
     mask: chex.Array
+
+
+class Sample(NamedTuple):
+    """One input and its bounds. Any of them may be traced by the user's `jit`."""
+
+    x: chex.Array
+    low: chex.Array
+    high: chex.Array
 
 
 class Threat(struct.PyTreeNode):

@@ -14,10 +14,11 @@ from cw_jax._jaxpr import analysis, context
 from cw_jax._jaxpr.gradient_rules import with_asked_substitutes
 from cw_jax._jaxpr.loops import with_reversible_loops
 from cw_jax._jaxpr.tracing import Traced, trace
+from cw_jax.core.threat import Sample
 from cw_jax.models.defences import Defended
 from cw_jax.models.judging import Outputs
 from cw_jax.models.probabilities import with_logits
-from cw_jax.models.sample_input import SAMPLE_INPUT, Sample
+from cw_jax.models.sample_input import SAMPLE_INPUT
 
 Model = Callable[[jax.Array], jax.Array]
 

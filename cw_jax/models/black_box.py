@@ -12,8 +12,7 @@ import numpy as np
 
 from cw_jax._jaxpr import feedback
 from cw_jax._jaxpr.context import is_traced
-from cw_jax._jaxpr.gradient_rules import constant
-from cw_jax._jaxpr.output_layer import OutputLayer
+from cw_jax._jaxpr.marks import as_logits, constant
 from cw_jax.core.arguments import require_choice, require_count
 from cw_jax.core.threat import Threat
 from cw_jax.models.batch import Model
@@ -71,7 +70,7 @@ class BlackBox:
         raw = jax.lax.bitcast_convert_type(constant(batch), jnp.uint8).reshape(len(batch), -1)
         shape = jax.ShapeDtypeStruct((len(batch), self.reading.classes), jnp.float32)
         logits = jax.pure_callback(query, shape, raw, vmap_method="broadcast_all")
-        return OutputLayer(False, False).declare(feedback.declare(logits, self.reading.feedback))
+        return as_logits(feedback.declare(logits, self.reading.feedback))
 
 
 def black_box(predict: Predict, *, output: str | None = None, classes: int | Sequence[Hashable] | None = None) -> Model:

@@ -13,10 +13,10 @@ from cw_jax._jaxpr.feedback import Feedback, feedback_of
 from cw_jax._jaxpr.gradient_rules import Rules, substitutes, with_rules
 from cw_jax._jaxpr.tracing import Traced
 from cw_jax.core.arithmetic import take
+from cw_jax.core.threat import Sample
 from cw_jax.models.batch import Model, key_shape, trace_batch
 from cw_jax.models.defences import Defended, Draws
 from cw_jax.models.judging import Outputs
-from cw_jax.models.sample_input import Sample
 
 
 class Classifier(struct.PyTreeNode):

@@ -19,8 +19,8 @@ from cw_jax._jaxpr.log_reader import Unreadable, wide
 from cw_jax._jaxpr.marks import constant
 from cw_jax._jaxpr.output_layer import TOTALS, OutputLayer, Recovered, recover
 from cw_jax._jaxpr.tracing import Traced, trace
+from cw_jax.core.threat import Sample
 from cw_jax.models.judging import Outputs, Probabilities
-from cw_jax.models.sample_input import Sample
 
 RECOVERED = "probabilities (logits recovered)"
 ROUNDINGS = 4  # Two outputs keep their order if they are this many spacings of their float type apart.

@@ -22,7 +22,7 @@ from cw_jax.core.problem import Probe, unchanged
 class Evidence(NamedTuple):
     """Sums over the points tried, of the margin that each gained on the input."""
 
-    count: jax.Array
+    points: jax.Array
     promised: jax.Array  # By its gradient.
     measured: jax.Array
     blind: jax.Array  # Some feature has had no gradient at the input, nor at any of these points.
@@ -32,7 +32,7 @@ class Evidence(NamedTuple):
         weight = 1 - seen.remaining
         unseen = (seen.gradient == 0) & (problem.clean.gradient == 0) & (problem.high > problem.low)
         return Evidence(
-            self.count + 1,
+            self.points + 1,
             self.promised + weight * jnp.abs(jnp.vdot(seen.gradient, seen.delta)) / seen.gap,
             self.measured + weight * jnp.abs(seen.gap - seen.shortfall) / seen.gap,
             self.blind & unseen.any(),
@@ -61,13 +61,8 @@ class WithFallback(Method):
     def init(self, problem: FlatProblem) -> State:  # type: ignore[override]
         zero, passes = jnp.zeros((), problem.x.dtype), jnp.asarray(self.descent.passes, jnp.int32)
         waiting = self.search.start(problem, unchanged(problem.setting, problem.clean), passes)
-        return State(
-            self.descent.init(problem),
-            Evidence(jnp.int32(0), zero, zero, jnp.bool_(True)),
-            passes,
-            jnp.bool_(False),
-            waiting,
-        )
+        evidence = Evidence(jnp.int32(0), zero, zero, jnp.bool_(True))
+        return State(self.descent.init(problem), evidence, passes, jnp.bool_(False), waiting)
 
     def step(self, problem: FlatProblem, state: State) -> tuple[State, Probe, jax.Array]:  # type: ignore[override]
         descent = self.descent.replace(passes=state.descent_passes)
@@ -94,5 +89,5 @@ class WithFallback(Method):
         blind = evidence.blind & (passes >= QUERIES_PER_FEATURE * jnp.sum(problem.high > problem.low))
         # With no gradient at all, there is no descent to finish.
         grace = jnp.where(evidence.promised > 0, GRACE * passes, 0).astype(jnp.int32)
-        wrong = (evidence.contradicts | blind) & (evidence.count >= EVIDENCE)
+        wrong = (evidence.contradicts | blind) & (evidence.points >= EVIDENCE)
         return jnp.where(wrong, jnp.minimum(state.descent_passes, spent + grace + 1), state.descent_passes)

@@ -33,14 +33,11 @@ class Restarts(Method):
     def next_round(self, problem: Problem, state: State, best: Probe) -> tuple[State, jax.Array]:
         search, over = self.search.next_round(_reseeded(problem, state.restart), state.search, best)
         restart = state.restart + over
-        return State(
-            restart, select(over, self.search.init(_reseeded(problem, restart)), search)
-        ), restart >= self.count
+        search = select(over, self.search.init(_reseeded(problem, restart)), search)
+        return State(restart, search), restart >= self.count
 
 
 def _reseeded(problem: Problem, restart: jax.Array) -> Problem:
     """The first search keeps the key, so that more restarts never give a larger distance."""
-    key = problem.setting.key
-    return problem.replace(
-        setting=problem.setting.replace(key=select(restart == 0, key, problem.noise_key(0, restart)))
-    )
+    key = select(restart == 0, problem.setting.key, problem.noise_key(0, restart))
+    return problem.replace(setting=problem.setting.replace(key=key))

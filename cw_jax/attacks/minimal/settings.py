@@ -18,36 +18,36 @@ QUERIES_PER_FEATURE = 8  # With this many to spare, the search also looks at fea
 
 class Settings(struct.PyTreeNode):
     # Successive halving
-    breadth: float = 0.7  # There are as many candidates as rivals to this power,
+    breadth: float = 0.68  # There are as many candidates as rivals to this power,
     breadth_growth: float = 0.5  # times the budget to this one.
-    winner_share: float = 1.3  # Of the passes, against 1 for each stage.
-    tolerance: float = 0.7  # How far behind the leader a candidate may be, and go on.
+    winner_share: float = 1.4  # Of the passes, against 1 for each stage.
+    tolerance: float = 0.65  # How far behind the leader a candidate may be, and go on.
     caution: float = 1.5  # The power to which a candidate is penalised for the margin that it still lacks.
     scatter: float = 0.5  # Of a candidate's start, relative to the largest entry of the best change so far.
     patience: float = 40.0  # After this many passes with no success,
     forced_growth: float = 0.04  # each step must grow the change by this share.
 
     # Gradients
-    smoothing: float = 3.4  # The width of ReLU's ramp, in typical activations, for a change as large as the input.
+    smoothing: float = 3.3  # The width of ReLU's ramp, in typical activations, for a change as large as the input.
     smoothing_growth: float = 0.4  # The power of the change's size by which it is scaled.
     smoothing_spread: float = 2.5  # Candidates for the same class differ in it by up to this factor.
-    sharpening: float = 3.3  # Smoothing and temperature fall as this power of the share of the trial that remains.
+    sharpening: float = 3.9  # Smoothing and temperature fall as this power of the share of the trial that remains.
     temperature: float = 0.25  # Of the clean margin: how near the worst a goal's condition must be to count.
     last_temperature: float = 0.012
-    multiplier_rate: float = 0.23
-    multiplier_decay: float = 0.025
-    most_slack: float = 3.0  # In temperatures. It bounds how fast a multiplier falls.
-    momentum: float = 0.35
+    multiplier_rate: float = 0.25
+    multiplier_decay: float = 0.02
+    most_slack: float = 4.5  # In temperatures. It bounds how fast a multiplier falls.
+    momentum: float = 0.4
 
     # Proximal steps
-    size: float = 2.4  # Of a trial's first step, relative to the change so far.
-    noise: float = 2.0  # The same, of the noise in it.
-    annealing: float = 3.3  # Both fall as this power of the share of the trial that remains,
-    boldness_growth: float = 0.4  # and grow as this power of its length.
-    refining: float = 45.0  # The size of the smaller steps that go on to the end, times the trial's length.
+    size: float = 2.5  # Of a trial's first step, relative to the change so far.
+    noise: float = 2.2  # The same, of the noise in it.
+    annealing: float = 3.2  # Both fall as this power of the share of the trial that remains,
+    boldness_growth: float = 0.3  # and grow as this power of its length.
+    refining: float = 55.0  # The size of the smaller steps that go on to the end, times the trial's length.
     preconditioning: float = 0.1  # The power of each feature's own gradient history that divides it.
     gradient_floor: float = 0.03  # Of the typical feature's: smaller gradients are not scaled up further.
-    trust: float = 1.2  # How far one step may change the distance.
+    trust: float = 1.35  # How far one step may change the distance.
     last_trust: float = 0.1
     start_range: float = 1.6  # The same for a candidate's first step, as a factor on the best distance so far.
     error_rate: float = 0.6  # How fast the linearisation error is learnt.
@@ -62,8 +62,8 @@ class Settings(struct.PyTreeNode):
 
 BY_NORM = {
     "l2": {},
-    "linf": {"smoothing": 1.6, "noise": 1.1, "annealing": 1.7, "refining": 5.7, "preconditioning": 0.88, "trust": 0.16},
-    "l1": {"smoothing": 7.5, "noise": 0.6, "preconditioning": 0.8},
+    "linf": {"smoothing": 1.8, "noise": 1.1, "annealing": 1.7, "refining": 5.7, "preconditioning": 0.88, "trust": 0.16},
+    "l1": {"smoothing": 6.0, "preconditioning": 0.73},
     "l0": {"smoothing": 9.5, "sharpening": 1.1, "tolerance": 0.26},
 }
 
