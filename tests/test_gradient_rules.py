@@ -176,6 +176,16 @@ def test_a_while_loop_gets_its_true_gradient():
     np.testing.assert_allclose(gradient, jax.jacfwd(looped)(x), rtol=1e-5)
 
 
+@pytest.mark.slow
+def test_a_cast_to_bytes_survives_compiling(mnist):
+    def model(x):
+        return mnist(level(x) / np.float32(255))
+
+    x = np.random.default_rng(0).random((11, 28, 28, 1), np.float32)
+    compiled = jax.jit(lambda traced, x: traced(x))
+    np.testing.assert_allclose(compiled(trace(model, x), x), model(x), atol=1e-4)
+
+
 def votes(x):
     return jnp.stack([T(x), T(x) + np.float32([0, 0.5]), T(x) - np.float32([0, 0.5])], 1).argmax(-1)
 

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import primitives as p
 
 from cw_jax._jaxpr import jaxprs, primitives
 
@@ -77,7 +78,7 @@ def _trace(function: Callable[..., Any], examples: tuple[Any, ...]) -> Traced:
     if any(getattr(inner, "consts", ()) for eqn in jaxprs.equations(closed) for inner in jaxprs.nested(eqn)):
         outer = closed
         closed = jax.make_jaxpr(lambda *args: jaxprs.evaluate(outer, jax.tree.leaves(args)))(*examples)
-    jaxpr, numbers = _lift_numbers(jaxprs.edited(closed, _allow_vmap))
+    jaxpr, numbers = _lift_numbers(jaxprs.edited(closed, lambda equation: _keep_cast(_allow_vmap(equation))))
     structure = jax.tree.structure(output)
     return Traced(numbers, Program(jaxpr, structure, (jaxprs.fingerprint(jaxpr), _own_derivatives(jaxpr))))
 
@@ -102,6 +103,19 @@ def _allow_vmap(equation: JaxprEqn) -> JaxprEqn:
     if equation.primitive is primitives.pure_callback() and equation.params["vmap_method"] is None:
         return equation.replace(params={**equation.params, "vmap_method": "sequential"})
     return equation
+
+
+def _keep_cast(equation: JaxprEqn) -> JaxprEqn:
+    """Next to a layer, XLA's CPU backend may drop a cast from floats to bytes and back. It keeps one through int32."""
+    if equation.primitive is not p.convert_element_type_p:
+        return equation
+    source, dtype = equation.invars[0].aval, equation.params["new_dtype"]
+    if dtype not in (np.uint8, np.int8) or not jnp.issubdtype(source.dtype, jnp.floating):
+        return equation
+    limits = np.iinfo(dtype)
+    cast = jax.jit(lambda x: jnp.clip(x.astype(jnp.int32), int(limits.min), int(limits.max)).astype(dtype))
+    (call,) = jax.make_jaxpr(cast)(source).eqns
+    return call.replace(invars=equation.invars, outvars=equation.outvars)
 
 
 def _own_derivatives(jaxpr: Jaxpr) -> Hashable:
