@@ -9,6 +9,25 @@ from cw_jax._jaxpr import jaxprs, primitives
 from cw_jax._jaxpr.context import is_traced
 from cw_jax._jaxpr.tracing import Traced
 
+# What a plain ReLU net is made of.
+PLAIN = {
+    *primitives.PRODUCTS,
+    *primitives.SUMS,
+    *primitives.RESHAPES,
+    *primitives.JOINS,
+    *(primitives.JIT, p.transpose_p, p.pad_p, p.copy_p, p.add_p, p.sub_p, p.neg_p, p.mul_p, p.div_p),
+    *(p.max_p, p.reduce_window_max_p, p.rsqrt_p, p.sqrt_p),
+}
+
+
+def is_plain(model: Traced) -> bool:
+    """Whether it has only layers of weights, ReLU and pooling, which neither jump nor saturate."""
+    jaxpr = model.program.jaxpr
+    dependent = jaxprs.dependents(jaxpr, model.arguments[0])
+    layers = (equation for equation in jaxpr.eqns if any(id(atom) in dependent for atom in equation.invars))
+    parts = (part for equation in layers for part in jaxprs.within(equation))
+    return all(part.primitive in PLAIN or jaxprs.known_function(part) == "relu" for part in parts)
+
 
 def calls_back(model: Traced) -> bool:
     return any(equation.primitive in primitives.callbacks() for equation in jaxprs.equations(model.program.jaxpr))

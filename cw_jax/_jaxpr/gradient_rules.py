@@ -21,7 +21,7 @@ class Rules(NamedTuple):
     """Scalars that may be traced. None leaves a rule out of the program."""
 
     steps: Any = None  # 1 for a slope through steps, and 0 for their true gradient.
-    smoothing: Any = None  # The width of a kink's slope, relative to the root mean square of its layer.
+    smoothing: Any = None  # The width of a kink's slope, relative to a typical activation in its layer.
 
 
 def with_rules(model: Traced, rules: Rules, x: jax.Array, *others: Any, found: set[str] | None = None) -> Any:

@@ -59,6 +59,11 @@ class Classifier(struct.PyTreeNode):
             raise ValueError(f"{attack} needs gradients, and a black box has none. Use cw.attacks.minimal.")
 
     @property
+    def may_mislead(self) -> bool:
+        """Whether the gradient could be at odds with the model's values."""
+        return bool(self.steps) or not analysis.is_plain(self.single)
+
+    @property
     def has_kinks(self) -> bool:
         return bool(substitutes(self.single, Rules(smoothing=1.0)))
 

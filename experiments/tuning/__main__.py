@@ -71,7 +71,7 @@ class Cell:
             losses = np.nan_to_num(np.log(distances[0] / distances[1])).clip(-0.5, 0.5)
         self.history.extend(np.abs(losses))
         typical = np.mean(self.history) + 0.002
-        weight = typical**-0.8 / np.sqrt(self.pairs)
+        weight = typical**-0.65 / np.sqrt(self.pairs)
         return weight * losses.clip(-5 * typical, 5 * typical) @ signs, self.pairs * (weight * typical) ** 2 * applies
 
 

@@ -48,8 +48,9 @@ class Minimal(Attack):
                 raise ValueError("An objective steers gradient steps, and a black box has none. Leave it out.")
             return gradient_free(task, self.passes)
         descent = self.descent(task, settings_for(task.norm))
-        # A random model's margins are too noisy to contradict anything, or to search on.
-        return descent if task.model.draws.random else WithFallback(descent, Search.of(task))
+        # The search takes long to compile, and a random model's margins are too noisy for it.
+        needs_search = task.model.may_mislead and not task.model.draws.random
+        return WithFallback(descent, Search.of(task)) if needs_search else descent
 
 
 def minimal(

@@ -8,12 +8,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from cw_jax import norms
 from cw_jax.attacks.gradient_free import state as search
 from cw_jax.attacks.gradient_free.search import Search
 from cw_jax.attacks.minimal import halving
 from cw_jax.attacks.minimal.flat import FlatProblem
 from cw_jax.attacks.minimal.observation import Observation
-from cw_jax.attacks.minimal.settings import CONTRADICTION, EVIDENCE, GRACE, QUERIES_PER_FEATURE
+from cw_jax.attacks.minimal.settings import EVIDENCE, GRACE, MOST_MEASURED, MOST_PROMISED, QUERIES_PER_FEATURE
 from cw_jax.core.arithmetic import select
 from cw_jax.core.method import Method, where_needed
 from cw_jax.core.problem import Probe, unchanged
@@ -24,23 +25,25 @@ class Evidence(NamedTuple):
 
     points: jax.Array
     promised: jax.Array  # By its gradient.
+    possible: jax.Array  # By a gradient of that length in any direction.
     measured: jax.Array
     blind: jax.Array  # Some feature has had no gradient at the input, nor at any of these points.
 
     def updated(self, problem: FlatProblem, seen: Observation) -> "Evidence":
         # Early in a trial the gradient is smoothed, and is not meant to be exact.
-        weight = 1 - seen.remaining
+        weight = (1 - seen.remaining) / seen.gap
         unseen = (seen.gradient == 0) & (problem.clean.gradient == 0) & (problem.high > problem.low)
         return Evidence(
             self.points + 1,
-            self.promised + weight * jnp.abs(jnp.vdot(seen.gradient, seen.delta)) / seen.gap,
-            self.measured + weight * jnp.abs(seen.gap - seen.shortfall) / seen.gap,
+            self.promised + weight * jnp.vdot(seen.gradient, seen.delta),
+            self.possible + weight * norms.l2.distance(seen.gradient) * norms.l2.distance(seen.delta),
+            self.measured + weight * (seen.gap - seen.shortfall),
             self.blind & unseen.any(),
         )
 
     @property
     def contradicts(self) -> jax.Array:
-        return ~((self.promised < CONTRADICTION * self.measured) & (self.measured < CONTRADICTION * self.promised))
+        return ~((self.promised < MOST_PROMISED * self.measured) & (self.measured < MOST_MEASURED * self.possible))
 
 
 class State(NamedTuple):
@@ -61,7 +64,7 @@ class WithFallback(Method):
     def init(self, problem: FlatProblem) -> State:  # type: ignore[override]
         zero, passes = jnp.zeros((), problem.x.dtype), jnp.asarray(self.descent.passes, jnp.int32)
         waiting = self.search.start(problem, unchanged(problem.setting, problem.clean), passes)
-        evidence = Evidence(jnp.int32(0), zero, zero, jnp.bool_(True))
+        evidence = Evidence(jnp.int32(0), zero, zero, zero, jnp.bool_(True))
         return State(self.descent.init(problem), evidence, passes, jnp.bool_(False), waiting)
 
     def step(self, problem: FlatProblem, state: State) -> tuple[State, Probe, jax.Array]:  # type: ignore[override]
@@ -88,6 +91,6 @@ class WithFallback(Method):
         evidence, spent, passes = state.evidence, state.descent.spent, self.descent.passes
         blind = evidence.blind & (passes >= QUERIES_PER_FEATURE * jnp.sum(problem.high > problem.low))
         # With no gradient at all, there is no descent to finish.
-        grace = jnp.where(evidence.promised > 0, GRACE * passes, 0).astype(jnp.int32)
+        grace = jnp.where(evidence.possible > 0, GRACE * passes, 0).astype(jnp.int32)
         wrong = (evidence.contradicts | blind) & (evidence.points >= EVIDENCE)
         return jnp.where(wrong, jnp.minimum(state.descent_passes, spent + grace + 1), state.descent_passes)

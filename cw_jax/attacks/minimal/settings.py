@@ -11,14 +11,15 @@ MOST_MOVES = 12  # Pixels added or dropped in one step of L0; in a large image, 
 
 # Turning to the search that needs no gradient
 EVIDENCE = 20  # Passes before the gradient is judged.
-CONTRADICTION = 8.0  # It is wrong if it promises this many times the margin measured, or that much less.
+MOST_PROMISED = 20.0  # It is wrong if it promises this many times the margin measured,
+MOST_MEASURED = 4.0  # or if the margin moves this many times as far as its length allows.
 GRACE = 0.2  # The share of the passes in which the descent then finishes.
 QUERIES_PER_FEATURE = 8  # With this many to spare, the search also looks at features that have no gradient.
 
 
 class Settings(struct.PyTreeNode):
     # Successive halving
-    breadth: float = 0.68  # There are as many candidates as rivals to this power,
+    breadth: float = 0.7  # There are as many candidates as rivals to this power,
     breadth_growth: float = 0.5  # times the budget to this one.
     winner_share: float = 1.4  # Of the passes, against 1 for each stage.
     tolerance: float = 0.65  # How far behind the leader a candidate may be, and go on.
@@ -28,8 +29,8 @@ class Settings(struct.PyTreeNode):
     forced_growth: float = 0.04  # each step must grow the change by this share.
 
     # Gradients
-    smoothing: float = 3.3  # The width of ReLU's ramp, in typical activations, for a change as large as the input.
-    smoothing_growth: float = 0.4  # The power of the change's size by which it is scaled.
+    smoothing: float = 4.0  # The width of ReLU's ramp, in typical activations, for a change as large as the input.
+    smoothing_growth: float = 0.45  # The power of the change's size by which it is scaled.
     smoothing_spread: float = 2.5  # Candidates for the same class differ in it by up to this factor.
     sharpening: float = 3.9  # Smoothing and temperature fall as this power of the share of the trial that remains.
     temperature: float = 0.25  # Of the clean margin: how near the worst a goal's condition must be to count.
@@ -62,9 +63,9 @@ class Settings(struct.PyTreeNode):
 
 BY_NORM = {
     "l2": {},
-    "linf": {"smoothing": 1.8, "noise": 1.1, "annealing": 1.7, "refining": 5.7, "preconditioning": 0.88, "trust": 0.16},
-    "l1": {"smoothing": 6.0, "preconditioning": 0.73},
-    "l0": {"smoothing": 9.5, "sharpening": 1.1, "tolerance": 0.26},
+    "linf": {"smoothing": 1.9, "noise": 1.1, "annealing": 1.7, "refining": 5.7, "preconditioning": 0.88, "trust": 0.16},
+    "l1": {"smoothing": 10.0, "preconditioning": 0.75},
+    "l0": {"smoothing": 12.0, "sharpening": 1.1, "tolerance": 0.26},
 }
 
 
