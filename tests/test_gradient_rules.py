@@ -218,9 +218,9 @@ def test_rounding_onto_levels_follows_the_substitutes():
 
 @pytest.mark.parametrize("relu", [jax.nn.relu, lambda z: jnp.maximum(0, z)])
 def test_a_smoothed_kink_has_a_ramp_for_its_slope(relu):
-    z = np.float32([[-1.4, -0.2, 0.2, 1.4]])  # The root mean square is 1.
-    assert np.array_equal(with_rules(trace(relu, z), Rules(smoothing=0.25), z), relu(z))
-    np.testing.assert_allclose(slope(relu, Rules(smoothing=0.25), z), [[0, 0.3, 0.7, 1]], atol=1e-6)
+    z = np.float32([[-3, -1, 1, 3]])  # Weighted by their activity, the active units average 2.5.
+    assert np.array_equal(with_rules(trace(relu, z), Rules(smoothing=2.0), z), relu(z))
+    np.testing.assert_allclose(slope(relu, Rules(smoothing=2.0), z), [[0, 0.3, 0.7, 1]], atol=1e-6)
     assert slope(relu, Rules(smoothing=0.0), z).tolist() == [[0, 0, 1, 1]]
 
 

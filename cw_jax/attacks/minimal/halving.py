@@ -50,7 +50,7 @@ class SuccessiveHalving(Method):
         rivals, settings = min(task.goal.rival_count(task.output_shape), RIVALS), trials.settings
         size = round(rivals**settings.breadth * (passes / USUAL_PASSES) ** settings.breadth_growth)
         size = min(max(size, 1), MOST_CANDIDATES) + bool(trials.steps)
-        return cls(trials, passes, size, power_of_two(size))
+        return cls(trials, passes, size, power_of_two(max(size, RIVALS - 1)))
 
     @property
     def twins(self) -> int:
