@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from cw_jax._jaxpr.feedback import Feedback
+from cw_jax.core.arithmetic import power_of_two
 
 OUTPUTS = ("scores", "probabilities", "labels")
 SUM_TOLERANCE = 0.02  # Probabilities in 8 or 16 bits sum to 1 this closely.
 LEAST_PROBABILITY = 1e-38  # Stands in for 0. Float32 holds little less.
-ASSUMED_CLASSES = 1024  # A model that gives only labels does not show how many there are.
+SPARE_CLASSES = 4  # Labels do not show how many classes there are, so this many times those seen are allowed for.
+LEAST_CLASSES = 32
 
 Classes = int | tuple[Hashable, ...] | None
 
@@ -47,8 +49,9 @@ class Reading:
                 f"predict returns labels such as {values.ravel().tolist()[0]!r}, and not only class indices. List them "
                 "all, in the order of their indices: cw.models.black_box(predict, classes=[...])."
             )
-        assumed = max(ASSUMED_CLASSES, 2 * int(values.max())) if fitted is None else int(np.max(np.array(fitted))) + 1
-        return cls(output, 1, count or assumed, None)
+        if fitted is not None or values.dtype == bool:
+            return cls(output, 1, count or int(np.max(np.array(fitted or 1))) + 1, None)
+        return cls(output, 1, count or max(LEAST_CLASSES, power_of_two(SPARE_CLASSES * (int(values.max()) + 1))), None)
 
     @property
     def feedback(self) -> Feedback:
@@ -62,6 +65,9 @@ class Reading:
             return np.where(self._indices(values) == np.arange(self.classes), np.float32(0), np.float32(-1))
         values = values.astype(np.float64)
         if self.output == "scores":
+            # The logarithm of a probability of 0 is infinite, and so would the margin be.
+            limit = np.abs(values).max(1, where=np.isfinite(values), initial=0, keepdims=True) - np.log(LEAST_PROBABILITY)
+            values = np.clip(values, -limit, limit)
             return np.pad(values, [(0, 0), (self.classes - self.columns, 0)]).astype(np.float32)
         if (outside := (values < -SUM_TOLERANCE) | (values > 1 + SUM_TOLERANCE)).any():
             raise ValueError(

@@ -9,6 +9,7 @@ import pandas as pd
 from cw_jax.norms import NAMES
 from experiments.benchmark import (
     accelerator_suites,
+    black_box_suites,
     minimal_suites,
     paper_suites,
     scale_suites,
@@ -17,7 +18,15 @@ from experiments.benchmark import (
     workflow_suites,
 )
 
-MODULES = paper_suites, minimal_suites, workflow_suites, scale_suites, timing_suites, accelerator_suites
+MODULES = (
+    paper_suites,
+    minimal_suites,
+    black_box_suites,
+    workflow_suites,
+    scale_suites,
+    timing_suites,
+    accelerator_suites,
+)
 SUITES = {name: suite for module in MODULES for name, suite in module.SUITES.items()}
 
 

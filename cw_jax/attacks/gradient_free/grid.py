@@ -29,7 +29,7 @@ class Grid(NamedTuple):
                 places.append(index)
             else:
                 channel = channel * size + index
-        return jax.tree.map(lambda index: jnp.asarray(problem.flatten(index.reshape(given))), cls(places, channel))
+        return cls(*jax.tree.map(lambda index: problem.flatten(jnp.asarray(index.reshape(given))), (places, channel)))
 
     def side(self, area: jax.Array, chance: jax.Array) -> jax.Array:
         """Of a block that has about this many features, rounded at random."""
@@ -39,12 +39,14 @@ class Grid(NamedTuple):
         """A mask of the square around the feature with the flat index `centre`."""
         inside = all_channels | (self.channel == self.channel.ravel()[centre])
         for axis, place in enumerate(self.places):
-            offset = place - place.ravel()[centre] + (side - (chance * 2 ** (axis + 1)).astype(jnp.int32) % 2) // 2
+            # An even side has no middle, so one bit of `chance` picks the nearer end.
+            bit = (chance * 2 ** (axis + 1)).astype(jnp.int32) % 2
+            offset = place - place.ravel()[centre] + (side - bit) // 2
             inside &= (offset >= 0) & (offset < side)
         return inside
 
     def coarse(self, noise: jax.Array, side: jax.Array, chance: jax.Array) -> jax.Array:
-        """The noise, made constant over squares."""
+        """The noise, made constant over squares, whose grid is shifted by `chance`."""
         cell = self.channel
         for axis, place in enumerate(self.places):
             cell = cell * (int(noise.size**0.5) + 1) + (place / side + chance * 16**axis % 1).astype(jnp.int32)

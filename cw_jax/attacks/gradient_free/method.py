@@ -60,10 +60,10 @@ class WithLabels(Method):
         search, dtype = state.search, problem.x.dtype
         features = jnp.sum(problem.high > problem.low, dtype=dtype)
         length = jnp.minimum(settings.WALK_SHARE * search.passes.astype(dtype), LONGEST_WALK * features)
-        progress = jnp.minimum(search.count.astype(dtype) / length, 1)
+        progress = jnp.minimum(search.spent.astype(dtype) / length, 1)
         walks, ends = search.found & (progress < 1) & (not problem.norm.counts_pixels), _is_over(problem, search)
 
-        trial = state.walk.ask(problem, search.count, progress)
+        trial = state.walk.ask(problem, search.spent, progress)
         # Only the last queries count as successes: the best change with some clearance, and if that fails, without.
         cleared = jnp.where(state.ending == 0, (1 + CLEARANCE) * search.best.delta, search.best.delta)
         last = sizing.as_point(problem, cleared, 0.5)
@@ -82,4 +82,4 @@ def _start(search: Search, problem: "FlatProblem", passes: int) -> State:
 
 
 def _is_over(problem: "FlatProblem", state: State) -> jax.Array:
-    return (state.count >= state.passes) | (state.best.distance <= problem.norm.counts_pixels)
+    return (state.spent >= state.passes) | (state.best.distance <= problem.norm.counts_pixels)

@@ -44,11 +44,11 @@ class Choice(NamedTuple):
 
 
 def with_next_query(problem: "FlatProblem", state: State, only_labels: bool) -> State:
-    norm, grid, chance, delta = problem.norm, Grid.of(problem), Chance.of(problem, state.count), state.current.delta
+    norm, grid, chance, delta = problem.norm, Grid.of(problem), Chance.of(problem, state.spent), state.current.delta
     choice, linf = Choice.of(norm, state, chance, only_labels), isinstance(norm, Linf)
 
     growth = jnp.minimum(settings.GROWTH_QUERIES, state.passes.astype(delta.dtype) / 4)
-    to_grow = jnp.maximum(1 - state.count.astype(delta.dtype) / growth, 0)
+    to_grow = jnp.maximum(1 - state.spent.astype(delta.dtype) / growth, 0)
     radius = jnp.where(state.found, state.current.distance, norm.distance(problem.high - problem.low) * FINEST**to_grow)
     moves = Moves(problem, delta, radius := jnp.maximum(radius, norm.counts_pixels), state.gradient, chance)
 
@@ -77,7 +77,7 @@ def _block(moves: Moves, grid: Grid, choice: Choice, state: State) -> tuple[jax.
     appeal = jnp.where(choice.pulls, delta != 0, moves.promise()) + jnp.finfo(delta.dtype).tiny * 2**24
     appeal = jnp.where(choice.pulls | choice.exploits, appeal * chance.noise, (state.age + 1) * (1 + chance.noise))
     centre = jnp.argmax(jnp.where(free := problem.high > problem.low, appeal, -1))
-    area = free.sum(dtype=delta.dtype) / (settings.BLOCKS_PER_QUERY * state.count.astype(delta.dtype) + 1)
+    area = free.sum(dtype=delta.dtype) / (settings.BLOCKS_PER_QUERY * state.spent.astype(delta.dtype) + 1)
     # These are mostly of single features, but a large pull can undo much of a poor start at once.
     area = jnp.where(choice.pulls | choice.exploits, jnp.where(choice.pulls, delta.size, area) ** chance.area**3, area)
     all_channels = choice.pulls | problem.norm.counts_pixels | (chance.variant < 0.5)

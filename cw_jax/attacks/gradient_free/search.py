@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from cw_jax.attacks.minimal.flat import FlatProblem
 
 PENALTY_RANGE = 0.1, 1000.0
-SCATTERING_PUSHES = 4  # With only labels, nothing else leads out of a local minimum.
+PENALTY_PASSES = 500, 10_000  # Outside these budgets, c moves no faster and no slower.
+SCATTERING_PUSHES = 8  # With only labels, nothing else leads out of a local minimum.
 
 
 class Search(struct.PyTreeNode):
@@ -47,7 +48,7 @@ class Search(struct.PyTreeNode):
             penalty=jnp.ones((), zeros.dtype),
             stride=jnp.full((), 0.1, zeros.dtype),
             stalled=jnp.int32(0),
-            count=jnp.int32(0),
+            spent=jnp.int32(0),
             passes=jnp.asarray(passes, jnp.int32),
         )
 
@@ -64,7 +65,8 @@ class Search(struct.PyTreeNode):
 
         closer = probe.distance < best.distance
         current = select(closer | probe.met & (state.stalled < 0) | _accepts(problem, state, tried), tried, current)
-        rate = jnp.where(current.shortfall < 0, -1, state.found).astype(delta.dtype) * settings.PENALTY_RATE
+        rate = settings.PENALTY_TRAVEL / jnp.clip(state.passes, *PENALTY_PASSES).astype(delta.dtype)
+        rate *= jnp.where(current.shortfall < 0, -1, state.found).astype(delta.dtype)
         gained = finite_part(jnp.log(best.distance / jnp.minimum(probe.distance, best.distance)))
         stride = jnp.where(state.found, state.stride * (1 - 1 / settings.MEMORY), state.stride) + gained
         state = state._replace(
@@ -74,13 +76,13 @@ class Search(struct.PyTreeNode):
             penalty=jnp.clip(state.penalty * jnp.exp(rate), *PENALTY_RANGE),
             stride=jnp.clip(stride, FINEST, 1),
             stalled=jnp.where(closer | ~state.found, 0, state.stalled + 1),
-            count=state.count + 1,
+            spent=state.spent + 1,
         )
         return with_next_query(problem, self._restarted_if_stalled(problem, state), self.only_labels)
 
     def _restarted_if_stalled(self, problem: "FlatProblem", state: State) -> State:
         # With labels the search only descends, and in L0 it has no sizes to refine. Either makes it stall sooner.
-        patience = settings.PATIENCE / 5 ** (self.only_labels + problem.norm.counts_pixels)
+        patience = settings.PATIENCE / (20 if self.only_labels else 1) / (5 if problem.norm.counts_pixels else 1)
         restarted = state._replace(current=state.best, stalled=jnp.int32(-SCATTERING_PUSHES * self.only_labels))
         return select(state.stalled > patience * jnp.sum(state.best.delta != 0), restarted, state)
 

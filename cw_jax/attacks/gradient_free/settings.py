@@ -8,10 +8,10 @@ EXPLOIT_SHARE = 0.2  # Pushes of the block that the estimate favours.
 BLOCKS_PER_QUERY = 0.6  # After n queries, blocks are so small that n times this many cover the input.
 LEAST_MOVE = 0.05  # Pushes and steps are of random size, from their largest down to this share of it.
 LEARNING_RATE = 0.85  # The share of each surprise that goes into the estimate of the gradient.
-PENALTY_RATE = 0.015  # How fast c rises while the model is not fooled, and falls while it is.
+PENALTY_TRAVEL = 15.0  # c rises while the model is not fooled, and else falls. Over all queries, log c moves this far.
 DETOUR = 1.2  # The search stays within this many times the best distance.
 MEMORY = 40.0  # It aims to beat that distance by as much as it has gained in this many queries.
-PATIENCE = 100.0  # Queries without a closer success, for each changed feature, before a restart.
+PATIENCE = 400.0  # Queries without a closer success, for each changed feature, before a restart.
 GROWTH_QUERIES = 150.0  # Until the first success, the radius grows over this many queries to that of the whole box.
 
 # The walk, for a model that gives only labels.

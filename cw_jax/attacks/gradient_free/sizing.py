@@ -12,7 +12,8 @@ from cw_jax.core.threat import LATTICE_TOLERANCE
 if TYPE_CHECKING:
     from cw_jax.attacks.minimal.flat import FlatProblem
 
-HALVINGS, DEPTH = 14, 8
+HALVINGS = 14
+DEPTH = 8  # A proposal can shrink by e to this power.
 
 
 def resized(problem: "FlatProblem", proposal: jax.Array, size: jax.Array, noise: jax.Array) -> jax.Array:

@@ -26,7 +26,7 @@ class State(NamedTuple):
     penalty: jax.Array  # The paper's c, for distances and margins of about 1.
     stride: jax.Array  # The share by which to beat the best distance.
     stalled: jax.Array  # Queries since a closer success or a restart. It is negative while a restart scatters.
-    count: jax.Array
+    spent: jax.Array  # Queries so far, of `passes`.
     passes: jax.Array
 
     @property
