@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import numbers
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ from cw_jax.models.defences import Defended
 from cw_jax.models.sample_input import SAMPLE_INPUT
 
 REAL_SAMPLES, CHANGED_SAMPLES = 32, 64
+MIXING = 1e-4  # Of the largest logit: more than rounding changes it between one batch and another.
 
 Predict = Callable[[np.ndarray], Any]
 
@@ -36,30 +38,34 @@ class Query:
     shape: tuple[int, ...]  # Of one input. The other axes are the batch and those that vmap has added.
     sent: np.dtype
     dtype: np.dtype  # In which `predict` takes its inputs.
+    mixes_rows: bool
 
     def __call__(self, raw: np.ndarray) -> np.ndarray:
         leading = raw.shape[:-1]
         batch = np.ascontiguousarray(raw).view(self.sent).reshape(math.prod(leading), *self.shape)
-        return self.reading.logits(_outputs(self.predict, batch, self.dtype)).reshape(*leading, -1)
+        return self.reading.logits(_outputs(self.predict, batch, self.dtype, self.mixes_rows)).reshape(*leading, -1)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class BlackBox:
-    """Calling it gives logits. The last three fields are set by `tried_on`."""
+    """Calling it gives logits. The fields with defaults are set by `tried_on`."""
 
     predict: Predict
     output: str | None
     classes: Classes
     reading: Reading | None = None
     dtype: np.dtype | None = None
+    mixes_rows: bool = False  # As dynamic quantisation does, with one scale for a whole batch.
     answers: tuple[int, ...] = ()  # The classes of the samples.
 
     def tried_on(self, samples: np.ndarray, dtype: np.dtype) -> "BlackBox":
         values = _outputs(self.predict, samples, dtype)
         fitted = getattr(getattr(self.predict, "__self__", None), "classes_", None)
         reading = Reading.of(values, self.output, self.classes, None if fitted is None else _as_names(fitted))
-        answers = tuple(reading.logits(values).argmax(1).tolist())
-        return dataclasses.replace(self, reading=reading, dtype=np.dtype(dtype), answers=answers)
+        logits, alone = reading.logits(values), reading.logits(_outputs(self.predict, samples, dtype, True))
+        mixes_rows = not np.allclose(alone, logits, 0, MIXING * np.abs(np.nan_to_num(logits)).max(), equal_nan=True)
+        answers = tuple(alone.argmax(1).tolist())
+        return dataclasses.replace(self, reading=reading, dtype=np.dtype(dtype), mixes_rows=mixes_rows, answers=answers)
 
     def __call__(self, x: jax.typing.ArrayLike) -> jax.Array:
         batch = jnp.asarray(x)
@@ -67,7 +73,7 @@ class BlackBox:
             # Inside a function of the user's, the bounds of what reaches this model are not known.
             rows = _known_rows(batch)
             return self.tried_on(_with_changes(rows, rows.min(), rows.max(), True), batch.dtype)(batch)
-        query = Query(self.predict, self.reading, batch.shape[1:], batch.dtype, self.dtype)
+        query = Query(self.predict, self.reading, batch.shape[1:], batch.dtype, self.dtype, self.mixes_rows)
         raw = jax.lax.bitcast_convert_type(constant(batch), jnp.uint8).reshape(len(batch), -1)
         shape = jax.ShapeDtypeStruct((len(batch), self.reading.classes), jnp.float32)
         logits = jax.pure_callback(query, shape, raw, vmap_method="broadcast_all")
@@ -97,7 +103,7 @@ def black_box(predict: Predict, *, output: str | None = None, classes: int | Seq
     if not callable(predict):
         raise TypeError(f"black_box takes a function, such as estimator.predict_proba; got {type(predict).__name__}.")
     require_choice("output", output, (*OUTPUTS, None))
-    if classes is None or np.ndim(classes) == 0:
+    if classes is None or isinstance(classes, numbers.Number):
         return BlackBox(predict, output, None if classes is None else int(require_count("classes", classes, 2)))
     if len(set(names := _as_names(classes))) < max(len(names), 2):
         raise ValueError(f"classes must list two or more labels, each once; got {list(names)}.")
@@ -111,11 +117,10 @@ def prepared(model: Model, x: chex.Array, mask: chex.Array | None, threat: Threa
     if not isinstance(model, BlackBox) or model.reading is not None:
         return model
     low, high = (0.0, 1.0) if is_traced(threat) else (np.asarray(threat.low), np.asarray(threat.high))
-    if is_traced((x, mask)) or len(x) == 0:
-        rows, free = np.zeros((1, *x.shape[1:])), np.True_
-    else:
+    rows, free = np.zeros((1, *x.shape[1:])), np.ones((), bool)
+    if not is_traced((x, mask)) and len(x):
         chosen = np.linspace(0, len(x), min(len(x), REAL_SAMPLES), endpoint=False).astype(int)
-        rows, free = np.asarray(x[chosen], np.float64), np.True_ if mask is None else np.asarray(mask[chosen])
+        rows, free = np.asarray(x[chosen], np.float64), free if mask is None else np.asarray(mask[chosen])
     return model.tried_on(_with_changes(np.clip(np.nan_to_num(rows), low, high), low, high, free), x.dtype)
 
 
@@ -147,10 +152,10 @@ def _known_rows(batch: jax.Array) -> np.ndarray:
     return np.resize(np.linspace(0, 1, math.prod(shape)) if sample is None else sample, (1, *shape))
 
 
-def _outputs(predict: Predict, batch: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def _outputs(predict: Predict, batch: np.ndarray, dtype: np.dtype, one_by_one: bool = False) -> np.ndarray:
     # A copy, which `predict` is free to change.
     given = (np.round(batch) if np.issubdtype(dtype, np.integer) else batch).astype(dtype)
-    return as_rows(predict(given), len(batch))
+    return np.concatenate([as_rows(predict(part), len(part)) for part in (given[:, None] if one_by_one else [given])])
 
 
 def _as_names(classes: Any) -> tuple[Hashable, ...]:

@@ -66,7 +66,9 @@ class Reading:
         values = values.astype(np.float64)
         if self.output == "scores":
             # The logarithm of a probability of 0 is infinite, and so would the margin be.
-            limit = np.abs(values).max(1, where=np.isfinite(values), initial=0, keepdims=True) - np.log(LEAST_PROBABILITY)
+            limit = np.abs(values).max(1, where=np.isfinite(values), initial=0, keepdims=True) - np.log(
+                LEAST_PROBABILITY
+            )
             values = np.clip(values, -limit, limit)
             return np.pad(values, [(0, 0), (self.classes - self.columns, 0)]).astype(np.float32)
         if (outside := (values < -SUM_TOLERANCE) | (values > 1 + SUM_TOLERANCE)).any():
@@ -93,6 +95,8 @@ def as_rows(returned: Any, count: int) -> np.ndarray:
     # A list of one array for each output, as from ONNX Runtime, must not pass for a list of rows.
     several = isinstance(returned, dict) or isinstance(returned, list | tuple) and len(returned) != count
     values = np.asarray(None if several else returned)
+    if count == 1 and values.ndim < 2 and not several:
+        values = values.reshape(1, -1)  # A function that ends in squeeze() loses its batch axis.
     if values.ndim > 2 or values.shape[:1] != (count,) or values.size == 0 or isinstance(values.flat[0], dict):
         got = f"a {type(returned).__name__}" if values.dtype == object else f"shape {values.shape}"
         raise ValueError(
