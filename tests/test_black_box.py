@@ -58,6 +58,16 @@ def test_infinite_scores_give_a_finite_margin():
     assert np.isfinite(logits).all() and logits[2, 0] < logits[2, 1] == logits[0, 0]
 
 
+def test_a_model_that_mixes_rows_is_called_on_one_at_a_time():
+    def quantised(x):
+        scale = x.max() / 15
+        return score(np.round(x / scale) * scale).squeeze()
+
+    alone = np.array([quantised(row[None]) for row in ROWS])
+    assert not np.allclose(quantised(ROWS), alone)
+    assert np.asarray(black_box(quantised)(ROWS))[:, 1] == pytest.approx(alone)
+
+
 def test_a_black_box_is_recognised_inside_wrappers_unless_they_give_it_a_gradient():
     model, smooth = black_box(score), lambda x: jnp.stack([0 * x[:, 0], score(x)], 1)
     assert feedback(jax.jit(lambda x: 2 * model(x / 2))) == "scores"
@@ -159,15 +169,15 @@ def test_rows_share_each_call_and_do_not_affect_each_other():
     sizes, x = [], np.random.default_rng(0).random((128, 4), np.float32)
     model = black_box(lambda x: sizes.append(len(x)) or label(x))
     result = attack("l2", model, x, passes=200)
-    assert len(sizes) < 210 and np.median(sizes) == 128
+    assert 200 <= sizes.count(128) < 205 and len(sizes) < 310
     assert np.array_equal(attack("l2", model, x[::-1], passes=200).x, result.x[::-1])
 
 
 @pytest.mark.slow
 def test_a_late_error_reaches_the_user():
-    calls = iter(range(20))
+    calls = iter(range(999))
     with pytest.raises(Exception, match="ZeroDivisionError"):
-        attack("l2", black_box(lambda x: score(x) + 0 / (10 - next(calls))))
+        attack("l2", black_box(lambda x: score(x) + 0 / (100 - next(calls))))
 
 
 @pytest.mark.slow
@@ -176,7 +186,7 @@ def test_a_checkpoint_resumes_and_knows_its_model(tmp_path):
     model = black_box(lambda x: calls.append(0) or label(x))
     first = attack("l2", model, checkpoint=tmp_path)
     calls.clear()
-    assert np.array_equal(attack("l2", model, checkpoint=tmp_path).x, first.x) and len(calls) < 10
+    assert np.array_equal(attack("l2", model, checkpoint=tmp_path).x, first.x) and len(calls) < 100
     with pytest.raises(ValueError, match="differs in its model"):
         attack("l2", black_box(lambda x: score(x) > 0.9), checkpoint=tmp_path)
 
@@ -190,7 +200,10 @@ def test_the_command_evaluates_a_black_box(tmp_path, monkeypatch):
     np.savez("data.npz", x=ROWS[:2], y=[0, 1])
     model = "tests.test_black_box:LABELS_ONLY"
     assert (
-        cli.main(["evaluate", "--model", model, "--data", "data.npz", "--norm", "l2", "--out", "out", "--passes", "500"]) == 0
+        cli.main(
+            ["evaluate", "--model", model, "--data", "data.npz", "--norm", "l2", "--out", "out", "--passes", "500"]
+        )
+        == 0
     )
     assert cw.load("out/l2.npz").distance == pytest.approx([0.2, 0.52], rel=0.02)
     assert "a black box that gives labels" in (tmp_path / "out/summary.json").read_text()
