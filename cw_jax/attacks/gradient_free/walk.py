@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 LARGEST_STRIDE = 0.1  # Of the radius, in one query.
 LAST_NOISE = 0.4  # Of the first.
-MANY_FEATURES = 100
 LEAK = 0.01  # Each query draws the centre this far toward itself, so that a feature can come back from its bound.
 
 
@@ -45,8 +44,6 @@ class Walk(NamedTuple):
         cells = jnp.minimum(settings.CELLS_PER_QUERY * count.astype(progress.dtype) + 1, features)
         noise = free * (2 * grid.coarse(chance.noise, grid.side(features / cells, chance.side), chance.place) - 1)
         noise *= annealing * ratio(norms.l2.distance(self.centre), norms.l2.distance(noise))
-        # L1's threshold hides small noise on all the features that are still unchanged.
-        noise *= 2 if isinstance(problem.norm, norms.L1) and noise.size > MANY_FEATURES else 1
         delta = sizing.resized(problem, self.centre + settings.WALK_NOISE * noise, self.radius, chance.noise)
         # One label is one bit about a direction among `cells`.
         rate = jnp.minimum(1.3 / jnp.sqrt(cells), settings.WALK_RATE)
