@@ -19,53 +19,53 @@ QUERIES_PER_FEATURE = 8  # With this many to spare, the search also looks at fea
 
 class Settings(struct.PyTreeNode):
     # Successive halving
-    breadth: float = 0.7  # There are as many candidates as rivals to this power,
-    breadth_growth: float = 0.5  # times the budget to this one.
+    breadth: float = 0.62  # There are as many candidates as rivals to this power,
+    breadth_growth: float = 0.6  # times the budget to this one.
     winner_share: float = 1.4  # Of the passes, against 1 for each stage.
-    tolerance: float = 0.65  # How far behind the leader a candidate may be, and go on.
-    caution: float = 1.5  # The power to which a candidate is penalised for the margin that it still lacks.
-    scatter: float = 0.5  # Of a candidate's start, relative to the largest entry of the best change so far.
+    tolerance: float = 0.62  # How far behind the leader a candidate may be, and go on.
+    caution: float = 1.25  # The power to which a candidate is penalised for the margin that it still lacks.
+    scatter: float = 0.6  # Of a candidate's start, relative to the largest entry of the best change so far.
     patience: float = 40.0  # After this many passes with no success,
     forced_growth: float = 0.04  # each step must grow the change by this share.
 
     # Gradients
-    smoothing: float = 4.0  # The width of ReLU's ramp, in typical activations, for a change as large as the input.
-    smoothing_growth: float = 0.45  # The power of the change's size by which it is scaled.
-    smoothing_spread: float = 2.5  # Candidates for the same class differ in it by up to this factor.
-    sharpening: float = 3.9  # Smoothing and temperature fall as this power of the share of the trial that remains.
-    temperature: float = 0.25  # Of the clean margin: how near the worst a goal's condition must be to count.
+    smoothing: float = 4.7  # The width of ReLU's ramp, in typical activations, for a change as large as the input.
+    smoothing_growth: float = 0.42  # The power of the change's size by which it is scaled.
+    smoothing_spread: float = 2.2  # Candidates for the same class differ in it by up to this factor.
+    sharpening: float = 3.4  # Smoothing and temperature fall as this power of the share of the trial that remains.
+    temperature: float = 0.29  # Of the clean margin: how near the worst a goal's condition must be to count.
     last_temperature: float = 0.012
-    multiplier_rate: float = 0.25
-    multiplier_decay: float = 0.02
+    multiplier_rate: float = 0.21
+    multiplier_decay: float = 0.018
     most_slack: float = 4.5  # In temperatures. It bounds how fast a multiplier falls.
-    momentum: float = 0.4
+    momentum: float = 0.45
 
     # Proximal steps
-    size: float = 2.5  # Of a trial's first step, relative to the change so far.
-    noise: float = 2.2  # The same, of the noise in it.
-    annealing: float = 3.2  # Both fall as this power of the share of the trial that remains,
-    boldness_growth: float = 0.3  # and grow as this power of its length.
-    refining: float = 55.0  # The size of the smaller steps that go on to the end, times the trial's length.
-    preconditioning: float = 0.1  # The power of each feature's own gradient history that divides it.
-    gradient_floor: float = 0.03  # Of the typical feature's: smaller gradients are not scaled up further.
-    trust: float = 1.35  # How far one step may change the distance.
-    last_trust: float = 0.1
-    start_range: float = 1.6  # The same for a candidate's first step, as a factor on the best distance so far.
-    error_rate: float = 0.6  # How fast the linearisation error is learnt.
+    size: float = 2.3  # Of a trial's first step, relative to the change so far.
+    noise: float = 2.1  # The same, of the noise in it.
+    annealing: float = 3.3  # Both fall as this power of the share of the trial that remains,
+    boldness_growth: float = 0.32  # and grow as this power of its length.
+    refining: float = 70.0  # The size of the smaller steps that go on to the end, times the trial's length.
+    preconditioning: float = 0.09  # The power of each feature's own gradient history that divides it.
+    gradient_floor: float = 0.025  # Of the typical feature's: smaller gradients are not scaled up further.
+    trust: float = 1.4  # How far one step may change the distance.
+    last_trust: float = 0.08
+    start_range: float = 1.5  # The same for a candidate's first step, as a factor on the best distance so far.
+    error_rate: float = 0.52  # How fast the linearisation error is learnt.
     overshoot: float = 0.0004  # Past the boundary, as a share of the clean margin.
 
     # Swaps
-    measured: float = 0.35  # The weight of a pixel's measured worth against its gradient.
-    tabu_decay: float = 0.93
-    swapped: float = 0.25  # The largest share of the pixels to swap in one step.
-    jitter: float = 0.3  # Of each pixel's appeal.
+    measured: float = 0.3  # The weight of a pixel's measured worth against its gradient.
+    tabu_decay: float = 0.94
+    swapped: float = 0.33  # The largest share of the pixels to swap in one step.
+    jitter: float = 0.23  # Of each pixel's appeal.
 
 
 BY_NORM = {
     "l2": {},
-    "linf": {"smoothing": 1.9, "noise": 1.1, "annealing": 1.7, "refining": 5.7, "preconditioning": 0.88, "trust": 0.16},
-    "l1": {"smoothing": 10.0, "preconditioning": 0.75},
-    "l0": {"smoothing": 12.0, "sharpening": 1.1, "tolerance": 0.26},
+    "linf": {"smoothing": 2.0, "noise": 1.15, "annealing": 1.75, "refining": 8.0, "preconditioning": 0.89, "trust": 0.14},
+    "l1": {"smoothing": 9.2, "preconditioning": 0.79},
+    "l0": {"smoothing": 10.0, "sharpening": 1.2, "tolerance": 0.21},
 }
 
 
