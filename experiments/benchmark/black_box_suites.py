@@ -1,7 +1,5 @@
 """`cw.attacks.minimal` on black boxes: against peers that get twice the queries, and against enumerated minima."""
 
-import functools
-
 import jax
 import numpy as np
 from sklearn.ensemble import RandomForestClassifier
@@ -47,22 +45,24 @@ def compare(name, scores, x, labels, norms, queries=QUERIES):
     def oracles(norm):
         return (peers.Oracle(scores, point, label, norm, 2 * queries) for point, label in zip(x, labels, strict=True))
 
-    def row(feedback, norm, distance, peer, theirs):
-        medians = {"our median": np.median(distance), "its median": np.median(theirs) if peer != "Square" else None}
-        closer = {"we are closer or level": f"{np.sum(distance <= theirs)} of {len(x)}"}
-        return {"model": name, "feedback": feedback, "norm": norm, "peer": peer} | medians | closer
+    def row(feedback, norm, peer, distance, level):
+        cells = {"model": name, "feedback": feedback, "norm": norm, "peer": peer}
+        return cells | {"our median": np.median(distance), "we are closer or level": f"{np.sum(level)} of {len(x)}"}
+
+    def square_fails(norm, radii):
+        pairs = zip(oracles(norm), radii, strict=True)
+        return np.isinf([peers.closest(peers.square, oracle, radius=radius) for oracle, radius in pairs])
 
     for norm in norms:
         if norm in ("l2", "linf"):
             distance = ours(scores, norm)
-            # Any success inside our distance counts as a win for Square.
-            found = map(
-                lambda oracle, radius: peers.closest(peers.square, oracle, radius=radius), oracles(norm), distance
-            )
-            yield row("scores", norm, distance, "Square", np.where(np.isfinite(list(found)), 0, np.inf))
+            yield row("scores", norm, "Square", distance, square_fails(norm, distance))
+        if norm == "linf":
+            yield row("scores", norm, "Square, 5% closer", distance, square_fails(norm, 0.95 * distance))
         distance = ours(lambda batch: scores(batch).argmax(1), norm)
         for title, peer in peers.WITH_LABELS[norm].items():
-            yield row("labels", norm, distance, title, list(map(functools.partial(peers.closest, peer), oracles(norm))))
+            theirs = [peers.closest(peer, oracle) for oracle in oracles(norm)]
+            yield row("labels", norm, title, distance, distance <= theirs) | {"its median": np.median(theirs)}
 
 
 def forest(count):
