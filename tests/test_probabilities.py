@@ -8,9 +8,9 @@ from jax.nn import log_sigmoid, log_softmax, sigmoid, softmax
 from scipy import special
 
 import cw_jax as cw
+from cw_jax.core.threat import Sample
 from cw_jax.models.classifier import Classifier
 from cw_jax.models.probabilities import RECOVERED
-from cw_jax.models.sample_input import Sample
 from tests.known import (
     ALL,
     X,

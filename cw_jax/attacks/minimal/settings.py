@@ -29,7 +29,7 @@ class Settings(struct.PyTreeNode):
     forced_growth: float = 0.04  # each step must grow the change by this share.
 
     # Gradients
-    smoothing: float = 4.7  # The width of ReLU's ramp, in typical activations, for a change as large as the input.
+    smoothing: float = 9.2  # The width of ReLU's ramp, in typical activations, for a change as large as the input.
     smoothing_growth: float = 0.42  # The power of the change's size by which it is scaled.
     smoothing_spread: float = 2.2  # Candidates for the same class differ in it by up to this factor.
     sharpening: float = 3.4  # Smoothing and temperature fall as this power of the share of the trial that remains.
@@ -38,7 +38,7 @@ class Settings(struct.PyTreeNode):
     multiplier_rate: float = 0.21
     multiplier_decay: float = 0.018
     most_slack: float = 4.5  # In temperatures. It bounds how fast a multiplier falls.
-    momentum: float = 0.45
+    momentum: float = 0.4
 
     # Proximal steps
     size: float = 2.3  # Of a trial's first step, relative to the change so far.
@@ -46,7 +46,7 @@ class Settings(struct.PyTreeNode):
     annealing: float = 3.3  # Both fall as this power of the share of the trial that remains,
     boldness_growth: float = 0.32  # and grow as this power of its length.
     refining: float = 70.0  # The size of the smaller steps that go on to the end, times the trial's length.
-    preconditioning: float = 0.09  # The power of each feature's own gradient history that divides it.
+    preconditioning: float = 0.72  # The power of each feature's own gradient history that divides it.
     gradient_floor: float = 0.025  # Of the typical feature's: smaller gradients are not scaled up further.
     trust: float = 1.4  # How far one step may change the distance.
     last_trust: float = 0.08
@@ -56,19 +56,26 @@ class Settings(struct.PyTreeNode):
 
     # Swaps
     measured: float = 0.3  # The weight of a pixel's measured worth against its gradient.
-    tabu_decay: float = 0.94
+    tabu_decay: float = 0.98
     swapped: float = 0.33  # The largest share of the pixels to swap in one step.
-    jitter: float = 0.23  # Of each pixel's appeal.
+    jitter: float = 0.45  # Of each pixel's appeal.
 
 
-BY_NORM = {
-    "l2": {},
-    "linf": {"smoothing": 2.0, "noise": 1.15, "annealing": 1.75, "refining": 8.0, "preconditioning": 0.89, "trust": 0.14},
-    "l1": {"smoothing": 9.2, "preconditioning": 0.79},
-    "l0": {"smoothing": 10.0, "sharpening": 1.2, "tolerance": 0.21},
+# Changes to the settings above, which are those of L1 and of a user's own norm.
+BY_NORM: dict[str, dict[str, float]] = {
+    "l1": {},
+    "l2": {"smoothing": 4.7, "size": 1.6, "noise": 3.2},
+    "linf": {
+        "smoothing": 2.0,
+        "noise": 1.15,
+        "annealing": 1.75,
+        "refining": 8.0,
+        "preconditioning": 0.9,
+        "trust": 0.14,
+    },
+    "l0": {"smoothing": 13.0, "sharpening": 1.0},
 }
 
 
 def settings_for(norm: Norm) -> Settings:
-    """A user's own norm takes those of L1."""
-    return Settings(**BY_NORM.get(norm.name, BY_NORM["l1"]))
+    return Settings(**BY_NORM.get(norm.name, {}))
