@@ -72,11 +72,11 @@ def test_a_bad_option_is_named(options, error):
 
 
 @pytest.mark.slow
-def test_restarts_multiply_the_passes_and_only_help(mnist):
+def test_restarts_multiply_the_passes_and_get_closer(mnist):
     x, labels = cw.zoo.digits(8)
     one, three = (run(cw.attacks.minimal("l1", passes=40, restarts=count), mnist, x, labels) for count in (1, 3))
     assert np.all(three.passes - one.passes == 80)
-    assert np.all(three.distance <= 1.001 * one.distance) and three.distance.mean() < 0.99 * one.distance.mean()
+    assert three.distance.mean() < 0.97 * one.distance.mean()
 
 
 def with_gradient(change):

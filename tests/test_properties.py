@@ -64,7 +64,8 @@ class Generated:
         )
         distance, minima = result.distance[found] / (1 if norm == "l0" else self.width), minima[found]
         level = 0 if self.levels is None or norm == "l0" else 1 / (self.levels - 1)
-        assert np.all(distance >= minima * (1 - 1e-3) - 0.05 * level)
+        # The exact solver asks for a margin of 1e-5, which a real success need not have.
+        assert np.all(distance >= minima * (1 - 1e-3) - 0.05 * level - 5e-5)
         assert average((distance - level * {"l2": 1.5}.get(norm, 1.05)) / minima) <= 1 + slack
 
 

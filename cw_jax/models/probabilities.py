@@ -29,7 +29,7 @@ REACH = 100  # An unbounded feature is tried this many times the size of the inp
 SATURATED = (
     "The model's outputs are probabilities of exactly 0 and 1, computed where the logits cannot be recovered (in a "
     "callback, a loop, a custom derivative or a hard sigmoid). They have no gradient, and would make the model look "
-    "robust. Return the logits instead."
+    "robust. Return the logits instead, or attack it as a cw.models.black_box."
 )
 
 

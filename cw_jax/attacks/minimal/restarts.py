@@ -38,6 +38,6 @@ class Restarts(Method):
 
 
 def _reseeded(problem: Problem, restart: jax.Array) -> Problem:
-    """The first search keeps the key, so that more restarts never give a larger distance."""
+    """The first search keeps the key, so that restarts only add to it."""
     key = select(restart == 0, problem.setting.key, problem.noise_key(0, restart))
     return problem.replace(setting=problem.setting.replace(key=key))

@@ -77,7 +77,8 @@ def _differentiable(probe: Probe, sample: np.ndarray) -> Callable[[jax.Array], j
         if cause := missing_gradient():
             raise ValueError(
                 f"The module gives no gradient for its input: {cause} Remove that step, or borrow the gradient of a "
-                "similar module that has one: cw.models.bpda(from_torch(module), from_torch(similar))."
+                "similar module that has one: cw.models.bpda(from_torch(module), from_torch(similar)). "
+                "Or search without gradients, with cw.models.black_box."
             )
         x, tickets = residuals
         callback = Backward(probe.runner, probe.random)
