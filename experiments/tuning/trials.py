@@ -7,7 +7,7 @@ import numpy as np
 
 import cw_jax as cw
 from cw_jax._jaxpr.context import compiler_options
-from cw_jax.attacks.minimal.flat import Flat
+from cw_jax.attacks.flat import Flat
 from cw_jax.core import engine
 from cw_jax.core.lanes import Lanes
 from cw_jax.core.method import Method, Task

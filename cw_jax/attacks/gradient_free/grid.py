@@ -1,14 +1,13 @@
 """Where the features of a flat input lie, so that neighbours can change together."""
 
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-if TYPE_CHECKING:
-    from cw_jax.attacks.minimal.flat import FlatProblem
+from cw_jax.attacks.flat import FlatProblem
 
 MOST_CHANNELS = 4  # A longer axis is one of space or time.
 LEAST_SIDE = 8  # A row of at least this number squared may be a flattened image.
@@ -19,7 +18,7 @@ class Grid(NamedTuple):
     channel: jax.Array
 
     @classmethod
-    def of(cls, problem: "FlatProblem") -> "Grid":
+    def of(cls, problem: FlatProblem) -> "Grid":
         shape = given = problem.setting.threat.example.shape
         if len(shape) == 1 and (side := math.isqrt(shape[0])) ** 2 == shape[0] and side >= LEAST_SIDE:
             shape = (side, side)

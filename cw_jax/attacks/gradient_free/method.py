@@ -1,10 +1,11 @@
 """The search as a whole attack, on flat inputs, for a black box."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from cw_jax.attacks.flat import FlatProblem
 from cw_jax.attacks.gradient_free import settings, sizing
 from cw_jax.attacks.gradient_free.search import Search
 from cw_jax.attacks.gradient_free.state import State
@@ -12,9 +13,6 @@ from cw_jax.attacks.gradient_free.walk import Walk
 from cw_jax.core.arithmetic import select
 from cw_jax.core.method import Method, Task
 from cw_jax.core.problem import Probe, unchanged
-
-if TYPE_CHECKING:
-    from cw_jax.attacks.minimal.flat import FlatProblem
 
 CLEARANCE = 2.0**-12  # Of the change. A label does not show how near the boundary is, so this outlasts rounding.
 LAST_QUERIES = 2
@@ -31,10 +29,10 @@ class WithScores(Method):
     search: Search
     passes: int
 
-    def init(self, problem: "FlatProblem") -> State:  # type: ignore[override]
+    def init(self, problem: FlatProblem) -> State:  # type: ignore[override]
         return _start(self.search, problem, self.passes)
 
-    def step(self, problem: "FlatProblem", state: State) -> tuple[State, Probe, jax.Array]:  # type: ignore[override]
+    def step(self, problem: FlatProblem, state: State) -> tuple[State, Probe, jax.Array]:  # type: ignore[override]
         probe = problem.attempt(self.search.ask(problem, state))
         state = self.search.tell(problem, state, probe)
         return state, probe, _is_over(problem, state)
@@ -52,11 +50,11 @@ class WithLabels(Method):
     search: Search
     passes: int
 
-    def init(self, problem: "FlatProblem") -> Walking:  # type: ignore[override]
+    def init(self, problem: FlatProblem) -> Walking:  # type: ignore[override]
         search = _start(self.search, problem, self.passes - LAST_QUERIES)
         return Walking(search, Walk.at(problem, search.best.delta), jnp.int32(0))
 
-    def step(self, problem: "FlatProblem", state: Walking) -> tuple[Walking, Probe, jax.Array]:  # type: ignore[override]
+    def step(self, problem: FlatProblem, state: Walking) -> tuple[Walking, Probe, jax.Array]:  # type: ignore[override]
         search, dtype = state.search, problem.x.dtype
         features = jnp.sum(problem.high > problem.low, dtype=dtype)
         length = jnp.minimum(settings.WALK_SHARE * search.passes.astype(dtype), LONGEST_WALK * features)
@@ -77,9 +75,9 @@ class WithLabels(Method):
         return state, probe, probe.met | (state.ending == LAST_QUERIES)
 
 
-def _start(search: Search, problem: "FlatProblem", passes: int) -> State:
+def _start(search: Search, problem: FlatProblem, passes: int) -> State:
     return search.start(problem, unchanged(problem.setting, problem.clean), passes)
 
 
-def _is_over(problem: "FlatProblem", state: State) -> jax.Array:
+def _is_over(problem: FlatProblem, state: State) -> jax.Array:
     return (state.spent >= state.passes) | (state.best.distance <= problem.norm.counts_pixels)

@@ -1,16 +1,14 @@
 """The random moves of the search. Each gives a change to the input."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from cw_jax.attacks.flat import FlatProblem
 from cw_jax.attacks.gradient_free import settings, sizing
 from cw_jax.attacks.gradient_free.grid import Grid
 from cw_jax.norms import Linf
-
-if TYPE_CHECKING:
-    from cw_jax.attacks.minimal.flat import FlatProblem
 
 FINEST = 0.003  # The least share of a change, or of the box, that is worth a query.
 
@@ -29,7 +27,7 @@ class Chance(NamedTuple):
     rounding: jax.Array
 
     @classmethod
-    def of(cls, problem: "FlatProblem", query: jax.Array) -> "Chance":
+    def of(cls, problem: FlatProblem, query: jax.Array) -> "Chance":
         x, scalars = problem.x, len(cls._fields) - 1
         draws = jax.random.uniform(problem.noise_key(query), (x.size + scalars,), x.dtype)
         return cls(draws[scalars:].reshape(x.shape), *draws[:scalars])
@@ -38,7 +36,7 @@ class Chance(NamedTuple):
 class Moves(NamedTuple):
     """From the change `delta`, at the scale `radius`."""
 
-    problem: "FlatProblem"
+    problem: FlatProblem
     delta: jax.Array
     radius: jax.Array
     gradient: jax.Array

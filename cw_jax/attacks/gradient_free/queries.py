@@ -1,19 +1,17 @@
 """Choosing the next query: which move to make, and where."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from cw_jax.attacks.flat import FlatProblem
 from cw_jax.attacks.gradient_free import settings, sizing
 from cw_jax.attacks.gradient_free.grid import Grid
 from cw_jax.attacks.gradient_free.moves import FINEST, Chance, Moves
 from cw_jax.attacks.gradient_free.state import Query, State
 from cw_jax.core.arithmetic import ratio
 from cw_jax.norms import Linf, Norm
-
-if TYPE_CHECKING:
-    from cw_jax.attacks.minimal.flat import FlatProblem
 
 
 class Choice(NamedTuple):
@@ -43,7 +41,7 @@ class Choice(NamedTuple):
         )
 
 
-def with_next_query(problem: "FlatProblem", state: State, only_labels: bool) -> State:
+def with_next_query(problem: FlatProblem, state: State, only_labels: bool) -> State:
     norm, grid, chance, delta = problem.norm, Grid.of(problem), Chance.of(problem, state.spent), state.current.delta
     choice, linf = Choice.of(norm, state, chance, only_labels), isinstance(norm, Linf)
 

@@ -4,12 +4,11 @@ It minimises distance² + c·f, as the paper does, and c follows the boundary. M
 trees and measures one part of the gradient. Others step along that gradient, which suits nets.
 """
 
-from typing import TYPE_CHECKING
-
 import jax
 import jax.numpy as jnp
 from flax import struct
 
+from cw_jax.attacks.flat import FlatProblem
 from cw_jax.attacks.gradient_free import settings
 from cw_jax.attacks.gradient_free.moves import FINEST
 from cw_jax.attacks.gradient_free.queries import with_next_query
@@ -18,9 +17,6 @@ from cw_jax.core.arithmetic import finite_part, select
 from cw_jax.core.method import Task
 from cw_jax.core.problem import Probe, unchanged
 from cw_jax.norms import Linf
-
-if TYPE_CHECKING:
-    from cw_jax.attacks.minimal.flat import FlatProblem
 
 PENALTY_RANGE = 0.1, 1000.0
 PENALTY_PASSES = 500, 10_000  # Outside these budgets, c moves no faster and no slower.
@@ -36,7 +32,7 @@ class Search(struct.PyTreeNode):
     def of(cls, task: Task) -> "Search":
         return cls(task.model.feedback == "labels")
 
-    def start(self, problem: "FlatProblem", best: Probe, passes: jax.Array | int) -> State:
+    def start(self, problem: FlatProblem, best: Probe, passes: jax.Array | int) -> State:
         """From the closest success so far, or else the unchanged input, with `passes` queries to spend."""
         change, zeros = Change(best.point - problem.x, best.shortfall, best.distance), jnp.zeros_like(problem.x)
         return State(
@@ -52,10 +48,10 @@ class Search(struct.PyTreeNode):
             passes=jnp.asarray(passes, jnp.int32),
         )
 
-    def ask(self, problem: "FlatProblem", state: State) -> jax.Array:
+    def ask(self, problem: FlatProblem, state: State) -> jax.Array:
         return state.query.point
 
-    def tell(self, problem: "FlatProblem", state: State, probe: Probe) -> State:
+    def tell(self, problem: FlatProblem, state: State, probe: Probe) -> State:
         delta, current, best = probe.point - problem.x, state.current, state.best
         tried = Change(delta, jnp.where(probe.finite, probe.shortfall, jnp.inf), problem.norm.distance(delta))
         # Kaczmarz's method: the least correction to the gradient that explains the margin measured.
@@ -80,14 +76,14 @@ class Search(struct.PyTreeNode):
         )
         return with_next_query(problem, self._restarted_if_stalled(problem, state), self.only_labels)
 
-    def _restarted_if_stalled(self, problem: "FlatProblem", state: State) -> State:
+    def _restarted_if_stalled(self, problem: FlatProblem, state: State) -> State:
         # With labels the search only descends, and in L0 it has no sizes to refine. Either makes it stall sooner.
         patience = settings.PATIENCE / (20 if self.only_labels else 1) / (5 if problem.norm.counts_pixels else 1)
         restarted = state._replace(current=state.best, stalled=jnp.int32(-SCATTERING_PUSHES * self.only_labels))
         return select(state.stalled > patience * jnp.sum(state.best.delta != 0), restarted, state)
 
 
-def _accepts(problem: "FlatProblem", state: State, tried: Change) -> jax.Array:
+def _accepts(problem: FlatProblem, state: State, tried: Change) -> jax.Array:
     gap, best = unchanged(problem.setting, problem.clean).shortfall, state.best
 
     def objective(change: Change) -> jax.Array:

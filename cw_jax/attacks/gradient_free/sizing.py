@@ -1,22 +1,18 @@
 """Bringing a change to a given size, and onto the lattice."""
 
-from typing import TYPE_CHECKING
-
 import jax
 import jax.numpy as jnp
 
+from cw_jax.attacks.flat import FlatProblem
 from cw_jax.core.arithmetic import ratio
 from cw_jax.core.discretization.lattice import Lattice
 from cw_jax.core.threat import LATTICE_TOLERANCE
-
-if TYPE_CHECKING:
-    from cw_jax.attacks.minimal.flat import FlatProblem
 
 HALVINGS = 14
 DEPTH = 8  # A proposal can shrink by e to this power.
 
 
-def resized(problem: "FlatProblem", proposal: jax.Array, size: jax.Array, noise: jax.Array) -> jax.Array:
+def resized(problem: FlatProblem, proposal: jax.Array, size: jax.Array, noise: jax.Array) -> jax.Array:
     """The proposal inside the box, stretched or else shrunk with the norm's proximal operator to about `size`."""
     norm, low, high, dtype = problem.norm, problem.low - problem.x, problem.high - problem.x, proposal.dtype
     proposal *= jnp.maximum(ratio(size, norm.distance(jnp.clip(proposal, low, high))), 1)
@@ -29,12 +25,12 @@ def resized(problem: "FlatProblem", proposal: jax.Array, size: jax.Array, noise:
     return path(jax.lax.fori_loop(0, HALVINGS, halve, (jnp.zeros((), dtype), jnp.ones((), dtype)))[0])
 
 
-def spacing(problem: "FlatProblem") -> jax.Array | float:
+def spacing(problem: FlatProblem) -> jax.Array | float:
     """Between the levels of each feature, or 0 if there are none."""
     return 0.0 if problem.setting.threat.intervals is None else _lattice(problem).spacing
 
 
-def as_point(problem: "FlatProblem", delta: jax.Array, rounding: jax.Array | float) -> jax.Array:
+def as_point(problem: FlatProblem, delta: jax.Array, rounding: jax.Array | float) -> jax.Array:
     """The changed input, on the levels if there are any. A `rounding` of 0 is toward the input, and 1 away from it."""
     if problem.setting.threat.intervals is None:
         return problem.x + delta
@@ -44,7 +40,7 @@ def as_point(problem: "FlatProblem", delta: jax.Array, rounding: jax.Array | flo
     return lattice.point(jnp.sign(delta) * levels)
 
 
-def _lattice(problem: "FlatProblem") -> Lattice:
+def _lattice(problem: FlatProblem) -> Lattice:
     threat = problem.setting.threat
     parts = threat.low, threat.high - threat.low, threat.intervals, jnp.round(threat.level(problem.restore(problem.x)))
     return Lattice(problem, *(problem.flatten(jnp.broadcast_to(part, threat.low.shape)) for part in parts))

@@ -4,19 +4,17 @@ Each query is the centre plus coarse noise, resized to the radius. The centre tu
 and away from noise that does not. The radius adapts so that half of the queries succeed, where a label tells the most.
 """
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from cw_jax import norms
+from cw_jax.attacks.flat import FlatProblem
 from cw_jax.attacks.gradient_free import settings, sizing
 from cw_jax.attacks.gradient_free.grid import Grid
 from cw_jax.attacks.gradient_free.moves import Chance
 from cw_jax.core.arithmetic import ratio
-
-if TYPE_CHECKING:
-    from cw_jax.attacks.minimal.flat import FlatProblem
 
 LARGEST_STRIDE = 0.1  # Of the radius, in one query.
 LAST_NOISE = 0.4  # Of the first.
@@ -35,10 +33,10 @@ class Walk(NamedTuple):
     streak: jax.Array  # Successes in a row, or minus the failures.
 
     @classmethod
-    def at(cls, problem: "FlatProblem", delta: jax.Array) -> "Walk":
+    def at(cls, problem: FlatProblem, delta: jax.Array) -> "Walk":
         return cls(delta, problem.norm.distance(delta), jnp.zeros((), delta.dtype))
 
-    def ask(self, problem: "FlatProblem", count: jax.Array, progress: jax.Array) -> Trial:
+    def ask(self, problem: FlatProblem, count: jax.Array, progress: jax.Array) -> Trial:
         grid, chance, free = Grid.of(problem), Chance.of(problem, count), problem.high > problem.low
         features, annealing = free.sum(dtype=progress.dtype), LAST_NOISE**progress
         cells = jnp.minimum(settings.CELLS_PER_QUERY * count.astype(progress.dtype) + 1, features)
@@ -50,7 +48,7 @@ class Walk(NamedTuple):
         stride = settings.WALK_NOISE * annealing / jnp.sqrt(cells) / 4
         return Trial(sizing.as_point(problem, delta, jnp.flip(chance.noise)), rate * noise, stride)
 
-    def tell(self, problem: "FlatProblem", trial: Trial, fooled: jax.Array) -> "Walk":
+    def tell(self, problem: FlatProblem, trial: Trial, fooled: jax.Array) -> "Walk":
         sign = jnp.where(fooled, 1, -1).astype(self.streak.dtype)
         streak = jnp.where(self.streak * sign > 0, self.streak, 0) + sign
         stride = jnp.minimum(trial.stride * 2 ** (jnp.abs(streak) / 2 - 1), LARGEST_STRIDE)

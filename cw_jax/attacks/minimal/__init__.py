@@ -1,12 +1,12 @@
-"""The recommended attack: successive `halving` over candidates, moved by `proximal` steps or, in L0, by `swaps`."""
+"""The recommended attack: successive `halving` over trials of `proximal` steps or, in L0, of `swaps`."""
 
 from flax import struct
 
 from cw_jax import norms
+from cw_jax.attacks.flat import Flat
 from cw_jax.attacks.gradient_free.method import gradient_free
 from cw_jax.attacks.gradient_free.search import Search
 from cw_jax.attacks.minimal.fallback import WithFallback
-from cw_jax.attacks.minimal.flat import Flat
 from cw_jax.attacks.minimal.halving import SuccessiveHalving
 from cw_jax.attacks.minimal.restarts import Restarts
 from cw_jax.attacks.minimal.settings import Settings, settings_for

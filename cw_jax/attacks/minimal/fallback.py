@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from cw_jax import norms
+from cw_jax.attacks.flat import FlatProblem
 from cw_jax.attacks.gradient_free import state as search
 from cw_jax.attacks.gradient_free.search import Search
 from cw_jax.attacks.minimal import halving
-from cw_jax.attacks.minimal.flat import FlatProblem
 from cw_jax.attacks.minimal.observation import Observation
 from cw_jax.attacks.minimal.settings import EVIDENCE, GRACE, MOST_MEASURED, MOST_PROMISED, QUERIES_PER_FEATURE
 from cw_jax.core.arithmetic import select

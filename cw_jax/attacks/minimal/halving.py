@@ -20,6 +20,7 @@ from cw_jax.core.arithmetic import power_of_two, select, take
 from cw_jax.core.method import Method, Task
 from cw_jax.core.problem import Probe, Problem, unchanged
 
+LEAST_ROOM = 8  # So that all small budgets share a program.
 GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))  # Its multiples spread evenly, however many there are.
 
 
@@ -50,7 +51,7 @@ class SuccessiveHalving(Method):
         rivals, settings = min(task.goal.rival_count(task.output_shape), RIVALS), trials.settings
         size = round(rivals**settings.breadth * (passes / USUAL_PASSES) ** settings.breadth_growth)
         size = min(max(size, 1), MOST_CANDIDATES) + bool(trials.steps)
-        return cls(trials, passes, size, power_of_two(max(size, RIVALS - 1)))
+        return cls(trials, passes, size, power_of_two(max(size, LEAST_ROOM)))
 
     @property
     def twins(self) -> int:

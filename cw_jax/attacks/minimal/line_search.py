@@ -30,8 +30,6 @@ def first_sufficient(path: Path, excess: Callable[[jax.Array], Excess], norm: No
 
     start, width = jax.lax.fori_loop(0, norm.halvings, halve, (jnp.zeros((), dtype), jnp.ones((), dtype)))
     small, large = path(start), path(start + width)
-    if norm.counts_pixels:
-        return large
     margin, least, most = map(_share_beyond_zero, excess(small), excess(large))
     return large + (small - large) * jnp.maximum(jnp.minimum(margin, least), most)
 

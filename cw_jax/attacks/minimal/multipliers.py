@@ -16,7 +16,7 @@ from cw_jax.goals import Goal
 def balanced(
     goal: Goal, logits: jax.Array, log_multipliers: jax.Array, temperature: jax.Array, settings: Settings
 ) -> tuple[jax.Array, jax.Array]:
-    """Weights on the logits, and the next multipliers. A condition gains weight for as long as it is the worst."""
+    """Weights on the logits, and the next multipliers. A condition loses weight while it is not the worst."""
     shortfalls, pull_back = jax.vjp(goal.shortfalls, logits)
     slack = jnp.nan_to_num((shortfalls.max() - shortfalls) / temperature)
     log_multipliers = (1 - settings.multiplier_decay) * log_multipliers
