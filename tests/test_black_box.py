@@ -10,6 +10,7 @@ from sklearn.linear_model import LogisticRegression
 
 import cw_jax as cw
 from cw_jax import cli
+from cw_jax.core.threat import Sample
 from cw_jax.models import black_box
 from cw_jax.models.classifier import Classifier
 from experiments.benchmark.stumps import Stumps
@@ -38,7 +39,7 @@ def attack(norm, model, x=X, labels=None, passes=1000, **options):
 
 
 def feedback(model):
-    return Classifier.of(model, jax.ShapeDtypeStruct((4,), np.float32), X[0]).feedback
+    return Classifier.of(model, jax.ShapeDtypeStruct((4,), np.float32), Sample(X[0], 0.0, 1.0)).feedback
 
 
 def test_each_kind_of_output_is_recognised():

@@ -17,6 +17,7 @@ T = two_classes()
 LEVELS = np.float32([0.1, 0.2, 0.3, 0.4, 0.5, 0.7, 0.8, 0.9])
 X = np.repeat(LEVELS[:, None], 4, 1)
 LABELS = np.array([0, 0, 0, 0, 0, 0, 1, 1])  # The model gets 0.7 wrong.
+TOO_FEW = 20  # Passes, for `minimal` to turn to its search without gradients.
 HOSTILE = ["=1+1", "<script>$\\é$</script>"]
 
 
@@ -64,7 +65,7 @@ def test_files_keep_names_as_text_and_are_not_replaced(honest, tmp_path):
 
 @pytest.mark.slow
 def test_a_gradient_that_no_rule_repairs_is_called_out():
-    evaluation = evaluate(cw.models.bpda(T, lambda x: 0 * T(x)), surrogate=T)
+    evaluation = evaluate(cw.models.bpda(T, lambda x: 0 * T(x)), surrogate=T, passes=TOO_FEW)
     assert "bpda" in warnings_of(evaluation)["zero gradients"]
     assert any("surrogate" in sign.finding for sign in evaluation.warnings)
     # What beat the attack is kept.
@@ -72,9 +73,15 @@ def test_a_gradient_that_no_rule_repairs_is_called_out():
 
 
 @pytest.mark.slow
+def test_by_default_a_misleading_gradient_does_not_change_the_answer(honest):
+    evaluation = evaluate(cw.models.bpda(T, lambda x: -T(x)), passes=None)
+    np.testing.assert_allclose(evaluation.distances["l2"], honest.distances["l2"], rtol=0.03)
+
+
+@pytest.mark.slow
 def test_misleading_gradients_are_called_out():
     backwards = cw.models.bpda(T, lambda x: -T(x))
-    evaluation = evaluate(backwards)
+    evaluation = evaluate(backwards, passes=TOO_FEW)
     assert {"failures", "gradient masking"} <= set(warnings_of(evaluation))
     assert evaluation.results["l2"].success.all()
 

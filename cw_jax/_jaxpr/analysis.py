@@ -29,6 +29,11 @@ def is_plain(model: Traced) -> bool:
     return all(part.primitive in PLAIN or jaxprs.known_function(part) == "relu" for part in parts)
 
 
+def relu_layers(model: Traced) -> int:
+    """About how many there are. Those in a loop count once."""
+    return sum(equation.primitive is p.max_p for equation in jaxprs.equations(model.program.jaxpr))
+
+
 def calls_back(model: Traced) -> bool:
     return any(equation.primitive in primitives.callbacks() for equation in jaxprs.equations(model.program.jaxpr))
 

@@ -68,6 +68,10 @@ class Classifier(struct.PyTreeNode):
         return bool(substitutes(self.single, Rules(smoothing=1.0)))
 
     @property
+    def relu_layers(self) -> int:
+        return analysis.relu_layers(self.single)
+
+    @property
     def activations(self) -> list[int]:
         """The number of values in each intermediate array of one pass."""
         return [size * self.draws.per_pass for size in analysis.activation_sizes(self.single)]

@@ -13,7 +13,7 @@ from cw_jax._jaxpr.gradient_rules import Rules
 from cw_jax._jaxpr.tracing import Traced
 from cw_jax.attacks.minimal import multipliers, proximal, swaps
 from cw_jax.attacks.minimal.observation import Observation
-from cw_jax.attacks.minimal.settings import Settings
+from cw_jax.attacks.minimal.settings import SMOOTHED_LAYERS, Settings
 from cw_jax.core.arithmetic import ratio, select
 from cw_jax.core.method import Task
 from cw_jax.core.problem import Probe, Problem, checked
@@ -61,7 +61,10 @@ class Trials(struct.PyTreeNode):
     @classmethod
     def of(cls, task: Task, settings: Settings, objective: Objective | None) -> "Trials":
         traced = None if objective is None else traced_objective(objective, task)
-        return cls(settings, traced, task.model.steps, task.model.has_kinks)
+        share = SMOOTHED_LAYERS / max(task.model.relu_layers, SMOOTHED_LAYERS)
+        return cls(
+            settings.replace(smoothing=share * settings.smoothing), traced, task.model.steps, task.model.has_kinks
+        )
 
     def begin(
         self,
