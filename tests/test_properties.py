@@ -49,10 +49,10 @@ class Generated:
         numbers = map(np.float32, (low, self.width, scale, offset, masked))
         self.model = jax.tree_util.Partial(in_units, unit_model, *numbers)
 
-    def check(self, norm, minima, slack, average=np.mean):
+    def check(self, norm, minima, slack, average=np.mean, passes=300):
         """`minima` are for the model on [0, 1], off any lattice."""
         options = {"bounds": self.bounds, "mask": self.mask, "levels": self.levels}
-        result = run(cw.attacks.minimal(norm, passes=300), self.model, self.x, **options)
+        result = run(cw.attacks.minimal(norm, passes=passes), self.model, self.x, **options)
         assert np.array_equal(result.x[~self.mask], self.x[~self.mask])
         assert np.array_equal(result.status, np.where(np.isfinite(minima), cw.Status.FOUND, cw.Status.NOT_FOUND))
         found = np.flatnonzero(result.success)
@@ -98,7 +98,7 @@ def test_relu_nets(norm, kind):
             targets = set(range(problem.classes)) - {int(label)}
             minima.append(min(exact_on_relu_net(norm, weights, row[free], int(label), target) for target in targets))
         # A search can end in a local minimum, so only the typical input must reach the true one.
-        problem.check(norm, np.array(minima), 0.02, np.median)
+        problem.check(norm, np.array(minima), 0.02, np.median, passes=1000)
 
 
 @pytest.mark.parametrize("name", ["minimal-linf", "linf", "igs"])
