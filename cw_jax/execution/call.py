@@ -20,6 +20,7 @@ from cw_jax.core.setting import Setting
 from cw_jax.core.threat import Bounds, Inputs, as_batch, describe_inputs, describe_threat, find_channel_axis
 from cw_jax.core.user_parts import traced_method, traced_norm
 from cw_jax.core.verdict import EXTRA_ROWS, Judge
+from cw_jax.execution import memory
 from cw_jax.execution.layout import AnyMesh, first_device
 from cw_jax.goals import Goal
 from cw_jax.models.batch import Model, trace_batch
@@ -79,7 +80,8 @@ class Call(NamedTuple):
         threat = describe_threat(x, options.get("bounds"), options.get("levels"), goal)
         axis = find_channel_axis(options.get("channel_axis", "auto"), x.shape, needed=norm.counts_pixels)
         model = prepared(model, x, describe_inputs(x, None, 0.0, options.get("mask"), threat, ()).mask, threat)
-        classifier = Classifier.of(model, threat.example, threat.sample(x))
+        with memory.on_one_input():
+            classifier = Classifier.of(model, threat.example, threat.sample(x))
         wanted, confidence = labels if targets is None else targets, options.get("confidence", 0.0)
         inputs = describe_inputs(x, wanted, confidence, options.get("mask"), threat, classifier.output_shape)
 

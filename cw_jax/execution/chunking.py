@@ -10,6 +10,7 @@ from cw_jax.core.arithmetic import power_of_two
 from cw_jax.core.lanes import Lanes
 from cw_jax.execution.call import Call
 from cw_jax.execution.layout import Layout, arranged, best_lanes, first_device
+from cw_jax.execution.memory import TOO_LARGE
 
 BLOCKS_PER_CHUNK = 32  # Inputs waiting for a slot keep the slots busy while quick inputs finish.
 CHUNK_VALUES = 2**24  # But no more of them than this many input values, over all lanes.
@@ -65,7 +66,7 @@ class Chunking:
         if layout.slots > 1:
             return dataclasses.replace(self, layout=Layout(layout.slots // 2, layout.mesh))
         if lanes.capacity == self.blocks == self.workers == 1:
-            raise MemoryError("The device's memory cannot hold the model's gradient for even one input.")
+            raise MemoryError(TOO_LARGE)
         return Chunking(layout, Lanes(math.ceil(lanes.capacity / 2), lanes.devices), 1, 1)
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import os
-import re
 import threading
 import time
 from collections.abc import Iterator
@@ -19,7 +18,7 @@ from cw_jax.core.arithmetic import take
 from cw_jax.core.result import Result
 from cw_jax.core.rows import Fault, Row
 from cw_jax.core.threat import Inputs
-from cw_jax.execution import checks
+from cw_jax.execution import checks, memory
 from cw_jax.execution.buffer import ResultBuffer
 from cw_jax.execution.call import Call
 from cw_jax.execution.checkpoint import Behaviour, Checkpoint
@@ -31,7 +30,6 @@ from cw_jax.execution.programs import Programs
 SLICE_SECONDS = 1.0
 SAVE_SECONDS = 20.0  # Between checkpoints within a chunk.
 FIRST_INPUTS = 4  # The fewest on which the model is checked. A checkpoint remembers its behaviour on them.
-OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|out of memory|can't allocate memory|Unable to allocate|bad_alloc", re.I)
 
 
 def solve(
@@ -57,7 +55,7 @@ def solve(
                 continue
             except (RuntimeError, ValueError) as error:
                 # Hosts have no way to agree on a smaller size once one of them has failed.
-                if not OUT_OF_MEMORY.search(str(error)) or Hosts(chunking.layout.mesh).several:
+                if not memory.ran_out(error) or Hosts(chunking.layout.mesh).several:
                     raise
                 chunking = chunking.halved()
             except KeyboardInterrupt as interrupt:
