@@ -9,17 +9,20 @@ from cw_jax.core.problem import Probe, Problem
 from cw_jax.core.record import VERSION as __version__
 from cw_jax.core.result import Result, Status
 from cw_jax.evaluation.cases import Cases, target_cases
+from cw_jax.evaluation.load import load
 from cw_jax.execution.attack import Attack
 from cw_jax.execution.run import run
 from cw_jax.execution.stepper import Stepper
-from cw_jax.files.results import load, save
+from cw_jax.files.results import save
 from cw_jax.goals import Goal
 from cw_jax.norms import Norm
 
 if TYPE_CHECKING:
     from cw_jax import plots, zoo
     from cw_jax.evaluation.ablation import Ablation, ablate
-    from cw_jax.evaluation.evaluate import Evaluation, evaluate
+    from cw_jax.evaluation.comparison import Comparison, compare
+    from cw_jax.evaluation.evaluate import evaluate
+    from cw_jax.evaluation.evaluation import Evaluation
     from cw_jax.evaluation.table import Table
     from cw_jax.evaluation.transfer import transfer
     from cw_jax.files.data import load_data
@@ -31,7 +34,9 @@ _ON_FIRST_USE = {
     "Table": "evaluation.table",
     "ablate": "evaluation.ablation",
     "transfer": "evaluation.transfer",
-    "Evaluation": "evaluation.evaluate",
+    "Comparison": "evaluation.comparison",
+    "compare": "evaluation.comparison",
+    "Evaluation": "evaluation.evaluation",
     "evaluate": "evaluation.evaluate",
     "load_data": "files.data",
     "plots": "plots",
@@ -40,10 +45,10 @@ _ON_FIRST_USE = {
 }
 
 __all__ = [
-    "Ablation", "Attack", "Cases", "Evaluation", "Goal", "Method", "Norm", "Probe", "Problem", "Result", "Status",
-    "Stepper", "Table", "__version__", "ablate", "attacks", "baselines", "constraints", "evaluate", "load",
-    "load_data", "models", "norms", "objectives", "plots", "run", "save", "save_images", "search", "target_cases",
-    "transfer", "zoo",
+    "Ablation", "Attack", "Cases", "Comparison", "Evaluation", "Goal", "Method", "Norm", "Probe", "Problem", "Result",
+    "Status", "Stepper", "Table", "__version__", "ablate", "attacks", "baselines", "compare", "constraints", "evaluate",
+    "load", "load_data", "models", "norms", "objectives", "plots", "run", "save", "save_images", "search",
+    "target_cases", "transfer", "zoo",
 ]  # fmt: skip
 
 

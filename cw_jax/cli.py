@@ -2,13 +2,16 @@
 
 import argparse
 import codecs
+import contextlib
 import importlib
 import io
 import os
 import sys
 import time
 import warnings
+from collections import defaultdict
 from collections.abc import Sequence
+from fractions import Fraction
 from pathlib import Path
 
 import jax
@@ -16,6 +19,7 @@ import numpy as np
 import platformdirs
 
 import cw_jax as cw
+from cw_jax.core.arguments import require_budget
 from cw_jax.files import atomic, paths
 from cw_jax.models.batch import Model
 from cw_jax.models.black_box import BlackBox
@@ -85,8 +89,26 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--data", required=True, help="an .npz file, a folder with a subfolder for each class, or a TFDS name")
     add("--out", required=True, type=paths.expand, metavar="DIR", help="the folder to write to")
-    add("--norm", nargs="+", action="extend", choices=NAMES, help="default: l2 linf")
-    add("--passes", type=int, help="model evaluations for each input and norm (default: 500; 5000 for a black box)")
+    add(
+        "--norm",
+        nargs="+",
+        action="extend",
+        choices=NAMES,
+        help="find the least distances (default, with no --budget: l2 linf)",
+    )
+    add(
+        "--budget",
+        nargs="+",
+        action="extend",
+        type=_budgets,
+        metavar="NORM=SIZE",
+        help="decide the accuracy at these, such as linf=8/255 l2=0.25,0.5",
+    )
+    add(
+        "--passes",
+        type=int,
+        help="the most for one input (default: 500 for a norm, 2000 for a budget, 5000 for a black box)",
+    )
     add("--attack", nargs="+", action="extend", choices=ATTACKS, help="the paper's attacks or baselines to run as well")
     add("--count", type=int, default=1000, help="the most inputs to use (default: 1000)")
     add("--split", default="test", help="of a TFDS data set or an .npz (default: test)")
@@ -104,6 +126,14 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _budgets(text: str) -> tuple[str, list[float]]:
+    norm, _, sizes = text.lower().partition("=")
+    with contextlib.suppress(ValueError, ZeroDivisionError):
+        if (norm := norm.strip()) in NAMES:
+            return norm, [require_budget(float(Fraction(size))) for size in sizes.split(",")]
+    raise argparse.ArgumentTypeError(f"{text!r} must be one of {', '.join(NAMES)} and a size, such as linf=8/255")
+
+
 def _demo() -> int:
     atomic.require_writable(Path.cwd())
     began = time.perf_counter()
@@ -118,7 +148,7 @@ def _demo() -> int:
 
 
 def _evaluate(arguments: argparse.Namespace) -> int:
-    from cw_jax.evaluation.evaluate import require_free
+    from cw_jax.evaluation.report.folders import require_free
 
     require_free(arguments.out, arguments.overwrite)
     atomic.require_writable(arguments.out)
@@ -130,15 +160,21 @@ def _evaluate(arguments: argparse.Namespace) -> int:
     x, levels, (low, high) = data.x, arguments.levels, arguments.bounds
     if x.dtype == np.uint8:
         x, levels = low + (high - low) * x.astype(np.float32) / 255, 256 if levels is None else levels
+    budgets = defaultdict(list)
+    for norm, sizes in arguments.budget or ():
+        budgets[norm] += sizes
     evaluation = cw.evaluate(
         model,
         np.moveaxis(x, -1, 1) if arguments.channels_first else x,
         data.labels,
-        arguments.norm or ("l2", "linf"),
+        arguments.norm,
+        budgets=budgets,
         passes=arguments.passes,
         attacks=[ATTACKS[name]() for name in arguments.attack or ()],
         class_names=data.class_names,
         names=data.names,
+        model_name=arguments.model,
+        data_name=arguments.data,
         bounds=(low, high),
         levels=levels or None,
         key=jax.random.key(arguments.seed),

@@ -14,6 +14,7 @@ __all__ = ["Norm", "l0", "l1", "l2", "linf"]
 
 Path = Callable[[jax.Array], jax.Array]
 
+BUDGET_SLACK = 1e-5  # A distance of 8/255 may be a few roundings above the budget 8/255.
 FEW_CHANNELS = 4  # Adding this many slices is far faster than a reduction over so short an axis.
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from cw_jax import norms
@@ -38,7 +39,12 @@ class ShowableFigure(Figure):
 
 
 def examples(
-    x: np.ndarray | jax.Array, result: Result, *, count: int = 10, class_names: Sequence[str] | None = None
+    x: np.ndarray | jax.Array,
+    result: Result,
+    *,
+    count: int = 10,
+    class_names: Sequence[str] | None = None,
+    ax: Axes | None = None,
 ) -> Figure:
     """Draw images, each above its change, amplified, and its adversarial example.
 
@@ -47,6 +53,7 @@ def examples(
         result: What the attack returned for them.
         count: How many to draw, from the first.
         class_names: For the titles, in the order of the model's outputs.
+        ax: Matplotlib axes, whose place the pictures take.
 
     Returns:
         A matplotlib figure. It displays as the value of a notebook cell, or with its `show` method.
@@ -68,8 +75,7 @@ def examples(
     def name(index: int) -> str:
         return str(int(index) if class_names is None else class_names[index])[:LONGEST_NAME]
 
-    figure = ShowableFigure(figsize=(1.15 * len(before) + 0.5, 4.3), layout="constrained")
-    grid = figure.subplots(3, len(before), squeeze=False, subplot_kw={"xticks": [], "yticks": []})
+    grid = _grid(3, len(before), ax)
     for row, column in enumerate(grid.T):
         change = after[row] - before[row]
         pictures = before[row], 0.5 + change / (2 * np.abs(change).max() or 1), after[row]
@@ -80,7 +86,21 @@ def examples(
         )
         for axes, picture, colours, title in zip(column, pictures, ("gray", "RdBu_r", "gray"), titles, strict=True):
             axes.imshow(picture, cmap=colours, vmin=0, vmax=1)
+            axes.set(xticks=[], yticks=[])
             axes.set_title(title, fontsize=9, parse_math=False)
     for axes, title in zip(grid[:, 0], ("original", "change", "result"), strict=True):
         axes.set_ylabel(title)
-    return figure
+    return grid[0, 0].figure
+
+
+def _grid(rows: int, columns: int, ax: Axes | None) -> np.ndarray:
+    if ax is None:
+        figure = ShowableFigure(figsize=(1.15 * columns + 0.5, 4.3), layout="constrained")
+        return figure.subplots(rows, columns, squeeze=False)
+    ax.set_axis_off()
+    # The top of each cell is left for its title.
+    places = (
+        (column / columns, 1 - (row + 1) / rows, 0.92 / columns, 0.78 / rows)
+        for row, column in np.ndindex(rows, columns)
+    )
+    return np.array(list(map(ax.inset_axes, places))).reshape(rows, columns)

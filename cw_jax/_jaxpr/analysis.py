@@ -1,8 +1,10 @@
 """Facts that can be read from a traced model, whose first argument is the batch and whose first output the logits."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
+from jax.extend.core import JaxprEqn
 from jax.extend.core import primitives as p
 
 from cw_jax._jaxpr import jaxprs, primitives
@@ -22,11 +24,7 @@ PLAIN = {
 
 def is_plain(model: Traced) -> bool:
     """Whether it has only layers of weights, ReLU and pooling, which neither jump nor saturate."""
-    jaxpr = model.program.jaxpr
-    dependent = jaxprs.dependents(jaxpr, model.arguments[0])
-    layers = (equation for equation in jaxpr.eqns if any(id(atom) in dependent for atom in equation.invars))
-    parts = (part for equation in layers for part in jaxprs.within(equation))
-    return all(part.primitive in PLAIN or jaxprs.known_function(part) == "relu" for part in parts)
+    return all(part.primitive in PLAIN or jaxprs.known_function(part) == "relu" for part in _on_input(model))
 
 
 def relu_layers(model: Traced) -> int:
@@ -49,14 +47,17 @@ def uses_argument(model: Traced, index: int) -> bool:
 
 def activation_sizes(model: Traced) -> list[int]:
     """The number of values in each intermediate array, leaving out reshaped weights."""
-    jaxpr, x = model.program.jaxpr, model.arguments[0]
-    sizes, dependent = [math.prod(x.aval.shape)], jaxprs.dependents(jaxpr, x)
+    arrays = [model.arguments[0], *(output for part in _on_input(model) for output in part.outvars)]
+    return [math.prod(getattr(array.aval, "shape", ())) for array in arrays]
+
+
+def _on_input(model: Traced) -> Iterator[JaxprEqn]:
+    """The equations that depend on the input, with all those inside them."""
+    jaxpr = model.program.jaxpr
+    dependent = jaxprs.dependents(jaxpr, model.arguments[0])
     for equation in jaxpr.eqns:
         if any(id(atom) in dependent for atom in equation.invars):
-            sizes += [
-                math.prod(getattr(out.aval, "shape", ())) for part in jaxprs.within(equation) for out in part.outvars
-            ]
-    return sizes
+            yield from jaxprs.within(equation)
 
 
 def same_numbers(first: Traced, second: Traced) -> bool:

@@ -31,6 +31,24 @@ def require_range(name: str, value: Any, above: float, below: float = np.inf) ->
     return value
 
 
+def require_budget(budget: Any) -> Any:
+    if is_traced(budget):
+        return budget
+    array = np.asarray(budget)
+    if not (array.shape == () and array.dtype.kind in "iuf" and 0 <= array < np.inf):
+        raise ValueError(f"A budget must be one finite number, at least 0; got {budget!r}.")
+    return float(array)
+
+
+def require_whole_budget(budget: Any) -> None:
+    """For inputs that are whole numbers."""
+    if not is_traced(budget) and 0 < budget < 1:
+        raise ValueError(
+            f"The inputs are whole numbers, so nothing can change within a budget of {budget:g}. Budgets are in "
+            "the inputs' own units: on uint8 images, 8/255 of the range is a budget of 8."
+        )
+
+
 def require_choice(name: str, value: Value, choices: Collection[Value]) -> Value:
     if value not in tuple(choices):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")

@@ -24,6 +24,7 @@ class Task(NamedTuple):
     goal: Goal  # With no label or confidence.
     norm: Norm
     model: Classifier
+    integer: bool  # The inputs are whole numbers.
 
     @property
     def output_shape(self) -> tuple[int, ...]:
@@ -54,6 +55,7 @@ class Method(struct.PyTreeNode):
     maps_lanes: ClassVar[bool] = False  # Whether `step` goes through `Lanes.map`, so that devices can share one input.
     init_passes: ClassVar[int] = 0
     lowers_radius: ClassVar[bool] = False  # Whether, in L∞ on a lattice, to search smaller radii than the one found.
+    is_final: ClassVar[bool] = False  # Whether its successes are on the lattice already, and must not move.
 
     def init(self, problem: Problem) -> chex.ArrayTree:
         """Start on one input.

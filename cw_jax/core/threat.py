@@ -116,7 +116,7 @@ def describe_threat(x: chex.Array, bounds: Bounds | None, levels: int | None, go
     low, high = (_broadcast("bounds", bound, x.shape[1:], "one input") for bound in bounds)
     if (narrowed := x.dtype == np.float64 != dtype) and not is_traced((low, high)):
         _require_resolution(np.asarray(low, np.float64), np.asarray(high, np.float64))
-    low, high = _representable(low, high, dtype)
+    low, high = representable(low, high, dtype)
     intervals = None
     if levels is not None:
         intervals = as_array(require_count("levels", levels, least=2) - 1).astype(low.dtype)
@@ -165,7 +165,7 @@ def _broadcast(name: str, value: chex.Array, shape: tuple[int, ...], against: st
     return value.__array_namespace__().broadcast_to(value, shape)
 
 
-def _representable(low: chex.Array, high: chex.Array, dtype: np.dtype) -> tuple[chex.Array, chex.Array]:
+def representable(low: chex.Array, high: chex.Array, dtype: np.dtype) -> tuple[chex.Array, chex.Array]:
     """The bounds rounded inward to values of the input's dtype, so that no result can fall outside them."""
     xp, work = jnp if isinstance(low, jax.Array) or isinstance(high, jax.Array) else np, _work_dtype(dtype)
     if jnp.issubdtype(dtype, jnp.integer):

@@ -32,6 +32,7 @@ class Judge(struct.PyTreeNode):
     norm: Norm
     batched: Traced  # The model on `slots + EXTRA_ROWS` inputs.
     lowers_radius: chex.Array
+    repairs: bool = struct.field(pytree_node=False)
 
 
 def finish(judge: Judge, rows: Row, count: jax.Array, slots: int) -> tuple[Result, jax.Array]:
@@ -46,8 +47,7 @@ def finish(judge: Judge, rows: Row, count: jax.Array, slots: int) -> tuple[Resul
         return row._replace(best=best, passes=row.passes + passes * model.draws.per_verdict)
 
     def finish_block(block: Row) -> tuple[Result, jax.Array]:
-        # The closest of many noisy tries is partly luck, which a repair on more draws takes out.
-        if setting.threat.intervals is not None or model.draws.random:
+        if judge.repairs:
             block = jax.vmap(repair)(block)
         x, first = setting.threat.returned(block.best.point), take(block, 0)
         points, (up, down) = x.astype(block.clean.x.dtype), _corners(first.clean)

@@ -1,23 +1,20 @@
 """What an evaluation found, as numbers."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 from statistics import NormalDist
 from typing import NamedTuple
 
-import jax
 import numpy as np
-from matplotlib.ticker import MaxNLocator
 
-from cw_jax.core.arguments import require_choice, require_range
+from cw_jax import norms
+from cw_jax.core.arguments import require_choice, require_range, require_whole_budget
 from cw_jax.core.result import Result, Status
-from cw_jax.evaluation.diagnostics import Sign
-from cw_jax.execution.blocks import blocks
-from cw_jax.norms import Norm, is_built_in, title
-
-BUDGET_SLACK = 1e-5  # A distance of 8/255 may be a few roundings above the budget 8/255.
+from cw_jax.evaluation import budgets
+from cw_jax.evaluation.diagnostics import WARNING, Check, Sign
+from cw_jax.evaluation.study import standing
+from cw_jax.evaluation.table import Table
 
 
 class Accuracy(NamedTuple):
@@ -42,30 +39,39 @@ class Accuracy(NamedTuple):
 class Findings:
     """`results` holds the closest example for each input, by norm. Every distance is an upper bound."""
 
-    x: np.ndarray
+    x: np.ndarray | None  # A folder of format version 1 lacks the inputs.
     correct: np.ndarray  # For a random model, the share of draws that are.
-    norms: dict[str, Norm]
     results: dict[str, Result]
-    warnings: list[Sign]
-    class_names: Sequence[str] | None = None
-    names: Sequence[str] | None = None
+    distances: dict[str, np.ndarray]
+    budgets: dict[str, list[float]]
+    curves: list[str]  # The norms in which distances were minimised, so that any budget can be read off.
+    checks: list[Check]
+    eight_bit: bool  # The inputs are images whose values are multiples of 1/255.
+    model_name: str
+    data_name: str
+    class_names: Sequence[str] | None
+    names: Sequence[str] | None
 
     @property
     def clean_accuracy(self) -> float:
         """The share of the inputs that the model accepts and classifies correctly, on average over its draws."""
         return float(self.correct.mean())
 
-    @functools.cached_property
-    def distances(self) -> dict[str, np.ndarray]:
-        """For each norm, each input's distance. With `levels` it is counted in whole levels, however `x` is rounded."""
-        return {name: _in_whole_levels(self.x, result, self.norms[name]) for name, result in self.results.items()}
+    @property
+    def warnings(self) -> list[Sign]:
+        """The signs of a misleading answer, each with its `name`, `finding` and `remedy`."""
+        return [Sign(check.name, check.finding, check.remedy) for check in self.checks if check.outcome == WARNING]
+
+    @property
+    def labels(self) -> np.ndarray:
+        return next(iter(self.results.values())).label
 
     def robust_accuracy(self, norm: str, budget: float, level: float = 0.95) -> Accuracy:
         """The accuracy under attack: inputs with a known example within `budget` count as wrong.
 
         Args:
             norm: The name of one of the norms evaluated.
-            budget: In the input's units.
+            budget: In the input's units. For a norm that was only in `budgets`, it must be one of those.
             level: Of the confidence interval.
 
         Returns:
@@ -74,31 +80,52 @@ class Findings:
         require_choice("norm", norm, self.results)
         if not budget >= 0:
             raise ValueError(f"budget must be at least 0; got {budget}.")
-        if self.x.dtype.kind in "iu" and 0 < budget < 1 and is_built_in(self.norms[norm]):
+        if self.results[norm].x.dtype.kind in "iu" and norm in norms.BUILT_IN:
+            require_whole_budget(budget)
+        if not self.decides(norm, budget):
             raise ValueError(
-                f"The inputs are whole numbers, so nothing can change within a budget of {budget:g}. Budgets are in "
-                "the inputs' own units: on uint8 images, 8/255 of the range is a budget of 8."
+                f"In {norms.title(norm)}, only {', '.join(map(budgets.as_text, self.budgets[norm]))} was decided, and "
+                f"not {budgets.as_text(budget)}. Evaluate again with it in budgets, or with norms={norm!r}."
             )
-        return self.accuracy_at(norm, budget, require_range("level", level, 0, 1))
+        return Accuracy.of(self.robust(norm, budget), require_range("level", level, 0, 1))
 
-    def accuracy_at(self, norm: str, budget: float, level: float = 0.95) -> Accuracy:
-        result = self.results[norm]
-        beyond = self.distances[norm] > budget * (1 + BUDGET_SLACK)
-        return Accuracy.of(self.correct * ((result.status == Status.NOT_FOUND) | (result.success & beyond)), level)
+    def by_class(self, norm: str) -> Table:
+        """The figures for each class that has inputs.
+
+        Args:
+            norm: The name of one of the norms evaluated.
+
+        Returns:
+            A row for each class: its `inputs`, its `clean` accuracy, and its accuracy at each budget of the report.
+        """
+        shown = self.shown_budgets(require_choice("norm", norm, self.results))
+        shares = {"clean": self.correct} | {budgets.as_text(budget): self.robust(norm, budget) for budget in shown}
+        classes = {label: self.labels == label for label in np.unique(self.labels)}
+        return Table(
+            {"class": self.class_name(label), "inputs": int(rows.sum())}
+            | {name: float(share[rows].mean()) for name, share in shares.items()}
+            for label, rows in classes.items()
+        )
+
+    def decides(self, norm: str, budget: float) -> bool:
+        return norm in self.curves or norm in self.budgets and budgets.is_among(budget, [0, *self.budgets[norm]])
+
+    def robust(self, norm: str, budget: float) -> np.ndarray:
+        """Each input's share in the accuracy."""
+        return self.correct * standing(self.results[norm], self.distances[norm], budget)
 
     def median_distance(self, norm: str) -> float:
         """Over the correctly classified inputs that gave no numerical trouble. A failure counts as infinitely far."""
         distances = self.distances[norm][(self.correct >= 0.5) & (self.results[norm].status <= Status.NOT_FOUND)]
-        return float(np.median(distances)) if distances.size else math.nan
+        return float(np.median(distances)) if distances.size and norm in self.curves else math.nan
 
-    def budgets(self, norm: str) -> list[float]:
-        """Round budgets that span the distances found."""
-        found = self.results[norm].distance[self.results[norm].status == Status.FOUND]
-        if found.size == 0:
-            return [0.0]
-        whole = self.norms[norm].counts_pixels or self.x.dtype.kind in "iu"
-        ticks = MaxNLocator(6, steps=[1, 2, 5, 10], integer=whole).tick_values(0, found.max())
-        return [float(f"{tick:.6g}") for tick in ticks if tick >= 0]
+    def shown_budgets(self, norm: str) -> list[float]:
+        """The user's, or else round ones that span the distances found."""
+        result = self.results[norm]
+        if norm in self.budgets or not (found := result.status == Status.FOUND).any():
+            return self.budgets.get(norm, [])
+        whole, eight_bit = norm == "l0" or result.x.dtype.kind in "iu", self.eight_bit and norm == "linf"
+        return budgets.round_budgets(result.distance[found].max(), whole=whole, eight_bit=eight_bit)[1:]
 
     def closest_rows(self, norm: str, count: int = 8) -> np.ndarray:
         result = self.results[norm]
@@ -109,28 +136,15 @@ class Findings:
         return str(self.class_names[index]) if self.class_names is not None else str(index)
 
     def __repr__(self) -> str:
-        lines = [f"Clean accuracy {Accuracy.of(self.correct)} on {len(self.x)} inputs"]
+        lines = [f"Clean accuracy {Accuracy.of(self.correct)} on {len(self.correct)} inputs"]
         for norm in self.results:
-            curve = ", ".join(
-                f"{self.robust_accuracy(norm, budget).value:.1%} at {budget:g}" for budget in self.budgets(norm)[1:]
-            )
-            lines.append(
-                f"{title(norm)}: median distance {self.median_distance(norm):.4g}" + (curve and f"; accuracy {curve}")
-            )
+            points = []
+            for budget in self.shown_budgets(norm):
+                accuracy = self.robust_accuracy(norm, budget)
+                figure = accuracy if norm in self.budgets else f"{accuracy.value:.1%}"
+                points.append(f"{figure} at {budgets.as_text(budget)}")
+            parts = [f"median distance {self.median_distance(norm):.4g}"] * (norm in self.curves)
+            parts += [f"accuracy {', '.join(points)}"] * bool(points)
+            lines.append(f"{norms.title(norm)}: {'; '.join(parts)}")
         warnings = [f"Warning, {sign.name}: {sign.finding} {sign.remedy}" for sign in self.warnings]
-        return "\n".join(lines + (warnings or ["No problem detected by the checks. Distances are upper bounds."]))
-
-
-def _in_whole_levels(x: np.ndarray, result: Result, norm: Norm) -> np.ndarray:
-    """Data in float16, or saved to a few decimals, lies a little off its levels, and so do its distances."""
-    record, distance = result.record, result.distance.copy()
-    if record is None or record.levels is None or norm.counts_pixels or x.dtype.kind in "iu":
-        return distance
-    spacing = (record.high.astype(float) - record.low) / (record.levels - 1)
-    for first, block in blocks(x):
-        rows = slice(first, first + len(block))
-        delta = (
-            np.round((result.x[rows].astype(float) - block.astype(float)) / np.where(spacing > 0, spacing, 1)) * spacing
-        )
-        distance[rows] = np.where(result.success[rows], jax.vmap(norm.distance)(delta.astype(distance.dtype)), np.inf)
-    return distance
+        return "\n".join(lines + (warnings or ["No problem detected by the checks. Every figure is an upper bound."]))

@@ -15,6 +15,7 @@ from cw_jax.core.setting import Setting
 from cw_jax.core.threat import Inputs
 from cw_jax.execution import programs
 from cw_jax.execution.attack import Attack
+from cw_jax.execution.blocks import blocks
 from cw_jax.execution.call import Call, Options
 from cw_jax.execution.checkpoint import Shared
 from cw_jax.execution.chunking import Chunking
@@ -22,6 +23,7 @@ from cw_jax.execution.layout import Layout, best_lanes
 from cw_jax.execution.run import checked_call, run
 from cw_jax.models.batch import Model
 from cw_jax.models.judging import share_correct
+from cw_jax.norms import BUDGET_SLACK, Norm
 
 
 class Answers(NamedTuple):
@@ -77,9 +79,9 @@ class Study(NamedTuple):
         call = self.call if x is None else self.call._replace(inputs=self.inputs.replace(x=x))
         count = len(call.inputs.x)
         layout = Layout(min(best_lanes(self.setting.model, None), count))
-        blocks = np.resize(np.arange(count), (-(-count // layout.slots), layout.slots))
+        groups = np.resize(np.arange(count), (-(-count // layout.slots), layout.slots))
         with jax.set_mesh(None):
-            parts = [programs.bound(_answer, layout, self.setting, call.rows(block), block[:1])() for block in blocks]
+            parts = [programs.bound(_answer, layout, self.setting, call.rows(group), group[:1])() for group in groups]
         return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *parts)
 
     def flat(self, rows: np.ndarray) -> np.ndarray:
@@ -92,6 +94,22 @@ class Study(NamedTuple):
                 gradient = np.asarray(programs.bound(clean_pass, chunking.layout, *inputs)().clean.gradient)
             flat += [not gradient[place].any() for place in assignment.places]
         return np.array(flat)
+
+    def distances(self, result: Result, norm: Norm) -> np.ndarray:
+        """In whole levels. Data in float16, or saved to a few decimals, lies a little off its levels."""
+        threat, distance = self.setting.threat, result.distance.copy()
+        if threat.intervals is None or norm.counts_pixels or threat.integer:
+            return distance
+        spacing = (threat.high.astype(float) - threat.low) / threat.intervals
+        for first, block in blocks(self.inputs.x):
+            rows = slice(first, first + len(block))
+            levels = np.round((result.x[rows].astype(float) - block.astype(float)) / np.where(spacing > 0, spacing, 1))
+            measured = jax.vmap(norm.distance)((levels * spacing).astype(distance.dtype))
+            distance[rows] = np.where(result.success[rows], measured, np.inf)
+        return distance
+
+    def standing_rows(self, result: Result, norm: Norm, budget: float) -> np.ndarray:
+        return np.flatnonzero(standing(result, self.distances(result, norm), budget))
 
     def random(self) -> np.random.Generator:
         return np.random.default_rng(np.asarray(jax.random.key_data(self.setting.key)))
@@ -122,3 +140,8 @@ def merged(result: Result, other: Result, rows: np.ndarray | slice = slice(None)
     passes = result.passes.copy()
     passes[rows] += other.passes
     return jax.tree.map(choose, result, other).replace(passes=passes, record=result.record)
+
+
+def standing(result: Result, distance: np.ndarray, budget: float) -> np.ndarray:
+    """The inputs that were attacked without trouble, and not fooled inside the budget."""
+    return (result.status == Status.NOT_FOUND) | (result.success & (distance > budget * (1 + BUDGET_SLACK)))

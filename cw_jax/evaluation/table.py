@@ -80,7 +80,7 @@ class Table:
         body = ([row.get(name, "") for name in self.columns] for row in self.rows)
         lines: list[Iterable[object]] = [self.columns, *body]
         for cells in lines:
-            writer.writerow(_inert(cell) if isinstance(cell, str) else cell for cell in cells)
+            writer.writerow(inert(cell) if isinstance(cell, str) else cell for cell in cells)
         # The byte-order mark makes spreadsheets read the file as UTF-8.
         if path is not None:
             atomic.write(path, "\ufeff" + text.getvalue())
@@ -112,6 +112,6 @@ class Table:
         return str(tabulate(self.rows[:ROWS_SHOWN], "keys", style, floatfmt=".4g"))
 
 
-def _inert(text: str) -> str:
+def inert(text: str) -> str:
     """A spreadsheet would run a cell that starts like a formula."""
     return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")) else text

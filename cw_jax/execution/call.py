@@ -93,7 +93,7 @@ class Call(NamedTuple):
             jax.ShapeDtypeStruct(x.shape[1:], threat.work_dtype),
         )
         norm = traced_norm(norm.with_channel_axis(axis), example)
-        method = attack.method(Task(example, goal, norm, classifier))
+        method = attack.method(Task(example, goal, norm, classifier, threat.integer))
         return cls(attack, model, norm, traced_method(method, setting, norm), setting, inputs, axis, mesh)
 
     @classmethod
@@ -128,7 +128,9 @@ class Call(NamedTuple):
                 "see only one draw. Switch that off, or draw them from a key and wrap the model in cw.models.eot."
             )
         lowers_radius = self.method.lowers_radius and classifier.feedback == "gradients" and not classifier.draws.random
-        return Judge(self.setting, self.norm, batched, np.bool_(lowers_radius))
+        # The closest of many noisy tries is partly luck, which a repair on more draws takes out.
+        repairs = (threat.intervals is not None or classifier.draws.random) and not self.method.is_final
+        return Judge(self.setting, self.norm, batched, np.bool_(lowers_radius), repairs)
 
     def record(self, rows: np.ndarray | slice = slice(None)) -> Record:
         threat, inputs = self.setting.threat, take(self.inputs.replace(x=None), rows)

@@ -35,24 +35,6 @@ def save(path: str | os.PathLike[str], result: Result) -> None:
     write(path, result)
 
 
-def load(path: str | os.PathLike[str]) -> Result:
-    """Read a result that this or any earlier release saved.
-
-    Args:
-        path: A file from `cw.save`, from a report or from a checkpoint.
-
-    Returns:
-        The result, with its `record`.
-
-    Example:
-        >>> result = cw.run(cw.attacks.minimal("l2", passes=100), lambda x: 2 * x, np.float32([[0.7, 0.3]]))
-        >>> cw.save("result.npz", result)
-        >>> cw.load("result.npz").record.attack
-        "minimal('l2', passes=100)"
-    """
-    return read(path)[0]
-
-
 def write(path: str | os.PathLike[str], result: Result, **extras: Any) -> None:
     arrays = {name: np.asarray(getattr(result, name)) for name in FIELDS} | extras
     header = {
@@ -61,14 +43,18 @@ def write(path: str | os.PathLike[str], result: Result, **extras: Any) -> None:
         "targeted": result.targeted,
         "dtype": arrays["x"].dtype.name,
     }
-    if arrays["x"].dtype == jnp.bfloat16:
-        arrays["x"] = arrays["x"].astype(np.float32)
+    arrays["x"] = storable(arrays["x"])
     if record := result.record:
         header["record"] = {name: getattr(record, name) for name in RECORD_TEXT}
         arrays |= {name: np.asarray(value) for name in RECORD_ARRAYS if (value := getattr(record, name)) is not None}
     file = io.BytesIO()
     np.savez_compressed(file, allow_pickle=False, header=json.dumps(header), **arrays)
     atomic.write(path, file.getvalue())
+
+
+def storable(x: np.ndarray) -> np.ndarray:
+    """NumPy's files have no bfloat16."""
+    return x.astype(np.float32) if x.dtype == jnp.bfloat16 else x
 
 
 def read(path: str | os.PathLike[str], *extras: str) -> tuple[Result, dict[str, np.ndarray]]:

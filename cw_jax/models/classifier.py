@@ -27,6 +27,7 @@ class Classifier(struct.PyTreeNode):
     precision: rounding.Precision = struct.field(pytree_node=False)
     calls_back: bool = struct.field(pytree_node=False)
     steps: tuple[str, ...] = struct.field(pytree_node=False)  # The kinds of operation that hide the gradient.
+    feedback: Feedback = struct.field(pytree_node=False)  # What an attack can learn from a pass.
 
     @classmethod
     def of(cls, model: Model, example: jax.ShapeDtypeStruct, sample: Sample) -> "Classifier":
@@ -35,7 +36,8 @@ class Classifier(struct.PyTreeNode):
         # Without its key a JAX model cannot vary between draws, and must pass the checks on a fixed model.
         random = defended.random and (calls_back or analysis.uses_argument(single, 1))
         draws = Draws.of(defended if random else Defended(model))
-        return cls(single, draws, rounding.Precision.of(single), calls_back, substitutes(single, Rules(steps=1.0)))
+        steps = substitutes(single, Rules(steps=1.0))
+        return cls(single, draws, rounding.Precision.of(single), calls_back, steps, feedback_of(single))
 
     @property
     def lone_logit(self) -> bool:
@@ -48,11 +50,6 @@ class Classifier(struct.PyTreeNode):
     @property
     def output_shape(self) -> tuple[int, ...]:
         return (self.classes,)
-
-    @property
-    def feedback(self) -> Feedback:
-        """What an attack can learn from a pass: "gradients", or from a black box "scores" or only "labels"."""
-        return feedback_of(self.single)
 
     def require_gradients(self, attack: str) -> None:
         if self.feedback != "gradients":

@@ -10,6 +10,7 @@ from cw_jax.norms import NAMES
 from experiments.benchmark import (
     accelerator_suites,
     black_box_suites,
+    budget_suites,
     masked_suites,
     minimal_suites,
     paper_suites,
@@ -22,6 +23,7 @@ from experiments.benchmark import (
 MODULES = (
     paper_suites,
     minimal_suites,
+    budget_suites,
     masked_suites,
     black_box_suites,
     workflow_suites,
@@ -39,6 +41,7 @@ class Bench:
         self.models, self.out, self.scale, self.only = arguments.models, arguments.out, arguments.scale, arguments.only
         self.budgets, self.norms, self.longest = arguments.budgets, arguments.norms, arguments.longest
         self.attacks, self.interfaces, self.recorded = arguments.attacks, arguments.interfaces, arguments.recorded
+        self.data = arguments.data
         self.load = functools.cache(lambda name: subjects.load(name, arguments.models, arguments.data))
 
     def subjects(self, **counts):
@@ -53,7 +56,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m experiments.benchmark", description=__doc__)
     parser.add_argument("suites", nargs="+", choices=SUITES)
     parser.add_argument("--models", type=Path, help="a folder of outside models, laid out as docs/benchmarks.md says")
-    parser.add_argument("--data", type=Path, help="a folder holding cifar10.npz")
+    parser.add_argument("--data", type=Path, help="a folder holding cifar10.npz and mnist.npz")
     parser.add_argument("--recorded", type=Path, nargs="+", default=[], help="peers' distances, for minimal to reuse")
     parser.add_argument("--only", nargs="+", metavar="MODEL", help="leave out all other models")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the number of inputs")

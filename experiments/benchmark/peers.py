@@ -110,6 +110,18 @@ def strongest(norm, steps):
     return {"FMN": fmn(norm=0), "σ-zero": from_adv_lib(adv_lib.sigma_zero, num_steps=steps)}
 
 
+def autoattack(norm, budget):
+    """The standard version: APGD on the cross-entropy, targeted APGD and FAB, and Square."""
+
+    def peer(model, x, labels, targeted=False):
+        from pyautoattack import AutoAttack
+
+        attack = AutoAttack(model, norm={"linf": "Linf", "l2": "L2"}[norm], eps=budget, seed=0, device=x.device)
+        return attack.run_standard_evaluation(x, labels)[0]
+
+    return peer
+
+
 def _apgd(steps):
     """Targeted APGD inside a bisection of the radius, with fewer targets and rounds on small budgets."""
     rounds, targets = (12, 9) if steps >= 1000 else (10, 3) if steps >= 300 else (8, 1)

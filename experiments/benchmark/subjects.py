@@ -63,4 +63,4 @@ def load(name, models: Path | None, data: Path | None):
 
 def test_set(data: Path, name):
     with np.load(data / f"{name}.npz") as file:
-        return file["x_test"][:2000] / np.float32(255), file["y_test"][:2000].astype(np.int32)
+        return file["x_test"] / np.float32(255), file["y_test"].astype(np.int32)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 import cw_jax as cw
-from cw_jax.evaluation.evaluate import STEPS
+from cw_jax.evaluation.evaluate import CURVE_STEPS
 from cw_jax.evaluation.study import Study
 from experiments.benchmark import peers
 from experiments.benchmark.measure import DEVICE, pytorch_pass, theirs, timed
@@ -27,7 +27,7 @@ def evaluate(bench):
         )
     yield {
         "inputs": len(x),
-        "passes": STEPS,
+        "passes": CURVE_STEPS,
         "seconds": total,
         "checks and report add": f"{total / sum(attacking) - 1:.0%}",
     }

@@ -41,7 +41,7 @@ class Runner:
     def distances(self, settings, passes, rows, offsets, seed):
         """Row i has `settings[i]`, and its target is `offsets[i]` classes after its label."""
         call, attack, threat = self.call, cw.attacks.minimal(self.norm, passes=passes), self.call.setting.threat
-        task = Task(threat.example, threat.goal, call.norm, call.setting.model)
+        task = Task(threat.example, threat.goal, call.norm, call.setting.model, threat.integer)
         methods = [attack.descent(task, one) for one in settings]
         methods = [Flat(method.replace(room=ROOM, size=min(method.size, ROOM))) for method in methods]
         inputs = call.inputs.replace(

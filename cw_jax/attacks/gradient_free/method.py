@@ -11,17 +11,15 @@ from cw_jax.attacks.gradient_free.search import Search
 from cw_jax.attacks.gradient_free.state import State
 from cw_jax.attacks.gradient_free.walk import Walk
 from cw_jax.core.arithmetic import select
-from cw_jax.core.method import Method, Task
+from cw_jax.core.method import Method
 from cw_jax.core.problem import Probe, unchanged
 
-CLEARANCE = 2.0**-12  # Of the change. A label does not show how near the boundary is, so this outlasts rounding.
 LAST_QUERIES = 2
 LONGEST_WALK = 40  # Queries for each feature. On a small table, restarts of the search gain more.
 
 
-def gradient_free(task: Task, passes: int) -> Method:
+def gradient_free(search: Search, passes: int) -> Method:
     """The method for this black box, to run inside `Flat`."""
-    search = Search.of(task)
     return WithLabels(search, passes) if search.only_labels else WithScores(search, passes)
 
 
@@ -35,7 +33,7 @@ class WithScores(Method):
     def step(self, problem: FlatProblem, state: State) -> tuple[State, Probe, jax.Array]:  # type: ignore[override]
         probe = problem.attempt(self.search.ask(problem, state))
         state = self.search.tell(problem, state, probe)
-        return state, probe, _is_over(problem, state)
+        return state, probe, self.search.is_over(problem, state)
 
 
 class Walking(NamedTuple):
@@ -59,11 +57,14 @@ class WithLabels(Method):
         features = jnp.sum(problem.high > problem.low, dtype=dtype)
         length = jnp.minimum(settings.WALK_SHARE * search.passes.astype(dtype), LONGEST_WALK * features)
         progress = jnp.minimum(search.spent.astype(dtype) / length, 1)
-        walks, ends = search.found & (progress < 1) & (not problem.norm.counts_pixels), _is_over(problem, search)
+        walks, ends = (
+            search.found & (progress < 1) & (not problem.norm.counts_pixels),
+            self.search.is_over(problem, search),
+        )
 
         trial = state.walk.ask(problem, search.spent, progress)
         # Only the last queries count as successes: the best change with some clearance, and if that fails, without.
-        cleared = jnp.where(state.ending == 0, (1 + CLEARANCE) * search.best.delta, search.best.delta)
+        cleared = jnp.where(state.ending == 0, (1 + settings.CLEARANCE) * search.best.delta, search.best.delta)
         last = sizing.as_point(problem, cleared, 0.5)
         probe = problem.attempt(jnp.select([ends, walks], [last, trial.point], self.search.ask(problem, search)))
 
@@ -77,7 +78,3 @@ class WithLabels(Method):
 
 def _start(search: Search, problem: FlatProblem, passes: int) -> State:
     return search.start(problem, unchanged(problem.setting, problem.clean), passes)
-
-
-def _is_over(problem: FlatProblem, state: State) -> jax.Array:
-    return (state.spent >= state.passes) | (state.best.distance <= problem.norm.counts_pixels)

@@ -16,7 +16,7 @@ from cw_jax.attacks.gradient_free.state import Change, Query, State
 from cw_jax.core.arithmetic import finite_part, select
 from cw_jax.core.method import Task
 from cw_jax.core.problem import Probe, unchanged
-from cw_jax.norms import Linf
+from cw_jax.norms import BUDGET_SLACK, Linf
 
 PENALTY_RANGE = 0.1, 1000.0
 PENALTY_PASSES = 500, 10_000  # Outside these budgets, c moves no faster and no slower.
@@ -27,10 +27,11 @@ class Search(struct.PyTreeNode):
     """For one input. It never runs the model: the caller tries the point from `ask`, and passes the probe to `tell`."""
 
     only_labels: bool = struct.field(pytree_node=False)
+    budget: float | jax.Array | None  # A distance at which to stop.
 
     @classmethod
-    def of(cls, task: Task) -> "Search":
-        return cls(task.model.feedback == "labels")
+    def of(cls, task: Task, budget: float | jax.Array | None) -> "Search":
+        return cls(task.model.feedback == "labels", budget)
 
     def start(self, problem: FlatProblem, best: Probe, passes: jax.Array | int) -> State:
         """From the closest success so far, or else the unchanged input, with `passes` queries to spend."""
@@ -75,6 +76,16 @@ class Search(struct.PyTreeNode):
             spent=state.spent + 1,
         )
         return with_next_query(problem, self._restarted_if_stalled(problem, state), self.only_labels)
+
+    def is_over(self, problem: FlatProblem, state: State) -> jax.Array:
+        distance = state.best.distance
+        over = (state.spent >= state.passes) | (distance <= problem.norm.counts_pixels)
+        if self.budget is None:
+            return over
+        whole_steps = problem.setting.threat.intervals is not None or problem.norm.counts_pixels
+        inside = distance <= self.budget * (1 + BUDGET_SLACK if whole_steps else 1 - 2 * settings.CLEARANCE)
+        soonest = state.spent * (distance / self.budget) ** (1 / settings.FASTEST_FALL)
+        return over | inside | state.found & (state.spent >= settings.LEAST_QUERIES) & (soonest > state.passes)
 
     def _restarted_if_stalled(self, problem: FlatProblem, state: State) -> State:
         # With labels the search only descends, and in L0 it has no sizes to refine. Either makes it stall sooner.

@@ -14,7 +14,12 @@ MEMORY = 40.0  # It aims to beat that distance by as much as it has gained in th
 PATIENCE = 400.0  # Queries without a closer success, for each changed feature, before a restart.
 GROWTH_QUERIES = 150.0  # Until the first success, the radius grows over this many queries to that of the whole box.
 
+# With a budget, the search gives up when even a distance that fell as this power of the queries would not get inside.
+FASTEST_FALL = 0.75
+LEAST_QUERIES = 500
+
 # The walk, for a model that gives only labels.
+CLEARANCE = 2.0**-12  # Of the change. A label does not show how near the boundary is, so this outlasts rounding.
 WALK_SHARE = 0.8  # Of the queries, at most.
 WALK_NOISE = 0.4  # At its start, relative to the change so far.
 WALK_RATE = 0.14  # The most that one label turns the change, in radians.

@@ -5,6 +5,7 @@ The descent is still allowed to finish, in fewer passes, so a false alarm costs 
 
 from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 
@@ -12,7 +13,7 @@ from cw_jax import norms
 from cw_jax.attacks.flat import FlatProblem
 from cw_jax.attacks.gradient_free import state as search
 from cw_jax.attacks.gradient_free.search import Search
-from cw_jax.attacks.minimal import halving
+from cw_jax.attacks.minimal.descent import Descent
 from cw_jax.attacks.minimal.observation import Observation
 from cw_jax.attacks.minimal.settings import EVIDENCE, GRACE, MOST_MEASURED, MOST_PROMISED, QUERIES_PER_FEATURE
 from cw_jax.core.arithmetic import select
@@ -47,7 +48,7 @@ class Evidence(NamedTuple):
 
 
 class State(NamedTuple):
-    descent: halving.State
+    descent: chex.ArrayTree
     evidence: Evidence
     descent_passes: jax.Array
     searching: jax.Array
@@ -55,7 +56,7 @@ class State(NamedTuple):
 
 
 class WithFallback(Method):
-    descent: halving.SuccessiveHalving
+    descent: Descent
     search: Search
 
     def substitutions(self) -> tuple[str, ...]:
@@ -77,13 +78,13 @@ class WithFallback(Method):
         # Of two twins, the loser's gradient says nothing about the one that will be followed.
         evidence = select(descent.runs_twin(state.descent), state.evidence, state.evidence.updated(problem, seen))
         state = state._replace(descent=descended, evidence=evidence, search=searched)
-        due = jnp.where(state.searching, descended.spent >= self.descent.passes, descent.is_due(descended))
+        due = jnp.where(state.searching, self.search.is_over(problem, searched), descent.is_due(descended))
         return state._replace(descent_passes=self._descent_passes(problem, state)), probe, due
 
     def next_round(self, problem: FlatProblem, state: State, best: Probe) -> tuple[State, jax.Array]:  # type: ignore[override]
         descended, over = self.descent.replace(passes=state.descent_passes).next_round(problem, state.descent, best)
         left = self.descent.passes - descended.spent
-        turns = over & ~state.searching & (left > 0) & (descended.spent >= state.descent_passes)
+        turns = over & ~state.searching & (left > 0) & (state.descent_passes < self.descent.passes)
         started = self.search.start(problem, best, left)
         return state._replace(descent=descended, searching=turns, search=started), over & ~turns
 

@@ -12,12 +12,12 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from cw_jax._jaxpr.gradient_rules import Rules
+from cw_jax.attacks.minimal.descent import Descent
 from cw_jax.attacks.minimal.observation import Observation
 from cw_jax.attacks.minimal.settings import MOST_CANDIDATES, RIVALS, USUAL_PASSES
 from cw_jax.attacks.minimal.trial import Candidate, Trials
 from cw_jax.core.arithmetic import power_of_two, select, take
-from cw_jax.core.method import Method, Task
+from cw_jax.core.method import Task
 from cw_jax.core.problem import Probe, Problem, unchanged
 
 LEAST_ROOM = 8  # So that all small budgets share a program.
@@ -40,9 +40,7 @@ class State(NamedTuple):
     trial: chex.ArrayTree  # A `Trial`, or None between two.
 
 
-class SuccessiveHalving(Method):
-    trials: Trials
-    passes: int | jax.Array
+class SuccessiveHalving(Descent):
     size: int  # The number of candidates.
     room: int = struct.field(pytree_node=False)  # `size` rounded up, so that nearby budgets share a program.
 
@@ -52,14 +50,6 @@ class SuccessiveHalving(Method):
         size = round(rivals**settings.breadth * (passes / USUAL_PASSES) ** settings.breadth_growth)
         size = min(max(size, 1), MOST_CANDIDATES) + bool(trials.steps)
         return cls(trials, passes, size, power_of_two(max(size, LEAST_ROOM)))
-
-    @property
-    def twins(self) -> int:
-        """Where the model has steps, the first candidate runs twice: with their substitute slopes, and without."""
-        return 1 + bool(self.trials.steps)
-
-    def substitutions(self) -> tuple[str, ...]:
-        return self.trials.steps + ("ReLU",) * self.trials.has_kinks
 
     def init(self, problem: Problem) -> State:
         clean, dtype, order = problem.clean, problem.x.dtype, jnp.arange(self.room, dtype=jnp.int32)
@@ -79,28 +69,16 @@ class SuccessiveHalving(Method):
         stage = Stage(zero, order, jnp.int32(self.size), self._trial_length(zero, zero), zero)
         return self._begin_trial(problem, State(candidates, stage, zero, best.distance, None), best)
 
-    def step(self, problem: Problem, state: State) -> tuple[State, Probe, jax.Array]:
-        point, rules = self.ask(problem, state)
-        state, probe, _ = self.tell(problem, state, *problem.replace(rules=rules).linearize(point))
-        return state, probe, self.is_due(state)
-
-    def ask(self, problem: Problem, state: State) -> tuple[jax.Array, Rules | None]:
-        return self.trials.ask(problem, state.trial)
-
     def tell(
         self, problem: Problem, state: State, probe: Probe, pull_back: Callable[[jax.Array], jax.Array]
     ) -> tuple[State, Probe, Observation]:
         overdue = jnp.isinf(state.best) & (state.spent >= self.trials.settings.patience)
         trial, probe, seen = self.trials.tell(problem, state.trial, probe, pull_back, state.best, overdue)
-        # The budget may have been cut since the trial began.
-        trial = trial._replace(length=jnp.minimum(trial.length, trial.step + self.passes - state.spent - 1))
-        return state._replace(trial=trial, spent=state.spent + 1, best=seen.best), probe, seen
+        trial = self.cut_short(trial, spent := state.spent + 1)
+        return state._replace(trial=trial, spent=spent, best=seen.best), probe, seen
 
     def runs_twin(self, state: State) -> jax.Array:
         return (self.twins > 1) & (state.stage.number == 0) & (state.stage.place < self.twins)
-
-    def is_due(self, state: State) -> jax.Array:
-        return state.trial.step >= state.trial.length
 
     def next_round(self, problem: Problem, state: State, best: Probe) -> tuple[State, jax.Array]:
         stage, index = state.stage, state.stage.order[state.stage.place]
@@ -131,9 +109,7 @@ class SuccessiveHalving(Method):
         stage, estimates, left = state.stage, state.candidates.estimate, self.passes - state.spent
         index, first, contest = stage.order[stage.place], stage.number == 0, stage.survivors > 1
         candidate = take(state.candidates, index)
-        if self.twins > 1:
-            substituting = (index == 0) | (index > 1) & (estimates[0] <= estimates[1])
-            candidate = select(first, candidate._replace(substituting=substituting), candidate)
+        candidate = select(first, candidate._replace(substituting=self.substitutes_for(index, estimates)), candidate)
         length = jnp.ceil(stage.length * (stage.place + 1)) - jnp.ceil(stage.length * stage.place)
         length = jnp.where(contest, jnp.minimum(length.astype(jnp.int32), left), left).astype(jnp.int32)
         # The first candidate, and any that has got through the early stages, may take whichever class comes.

@@ -19,6 +19,10 @@ class Observation(NamedTuple):
     repeat: jax.Array  # An earlier candidate had the same class.
     forced_growth: jax.Array  # The share by which the change must grow: 0, unless a first success is overdue.
 
+    def corner(self) -> jax.Array:
+        """A direction to try where there is no gradient. The offset reaches corners at which most values agree."""
+        return self.noise + self.noise.ravel()[0]
+
     def average(self, mean: jax.Array, sample: jax.Array, decay: float) -> jax.Array:
         """An exponential average over this trial, with no bias toward its start."""
         return mean + (sample - mean) * (1 - decay) / (1 - decay ** (self.step + 1).astype(self.gap.dtype))

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from cw_jax import norms
 from cw_jax.attacks.minimal.line_search import Excess, first_sufficient
 from cw_jax.attacks.minimal.observation import Observation
-from cw_jax.attacks.minimal.settings import USUAL_PASSES, Settings
+from cw_jax.attacks.minimal.settings import PLATEAU_GROWTH, USUAL_PASSES, Settings
 from cw_jax.core.arithmetic import ratio
 from cw_jax.core.problem import Problem
 from cw_jax.norms import Linf
@@ -21,41 +21,59 @@ FULL_STEP = 100  # In box widths.
 FULL_DEPTH, DEPTH = 24, 4
 
 
-class Iterate(NamedTuple):
-    delta: jax.Array
+class Moments(NamedTuple):
+    """Of the gradients in this trial, each scaled to length 1."""
+
     mean: jax.Array
     mean_square: jax.Array
+
+    @classmethod
+    def zero(cls, delta: jax.Array) -> "Moments":
+        return cls(jnp.zeros_like(delta), jnp.zeros_like(delta))
+
+    def updated(self, settings: Settings, seen: Observation) -> "Moments":
+        unit = ratio(seen.gradient, norms.l2.distance(seen.gradient))
+        mean_square = self.mean_square + (unit**2 - self.mean_square) / (seen.step + 1)
+        return Moments(seen.average(self.mean, unit, settings.momentum), mean_square)
+
+    def direction(self, settings: Settings, power: jax.Array) -> jax.Array:
+        """The mean, with each feature divided by this power of its own size."""
+        # On a CPU, XLA vectorises `exp` and `log` but not `pow`.
+        return self.mean * jnp.exp(-power / 2 * jnp.log(self.mean_square * self.mean.size + settings.gradient_floor**2))
+
+
+class Iterate(NamedTuple):
+    delta: jax.Array
+    moments: Moments
+    shortfall: jax.Array  # At the point before `delta`.
     promised: jax.Array  # The shortfall that the linearised model predicted at `delta`.
     linearisation_error: jax.Array  # By how much such promises have fallen short.
 
 
 def init(delta: jax.Array) -> Iterate:
-    zeros, zero = jnp.zeros_like(delta), jnp.zeros((), delta.dtype)
-    return Iterate(delta, zeros, zeros, zero, zero)
+    zero = jnp.zeros((), delta.dtype)
+    return Iterate(delta, Moments.zero(delta), zero, zero, zero)
 
 
 def step(problem: Problem, settings: Settings, iterate: Iterate, seen: Observation) -> Iterate:
     norm, steepness, distance = problem.norm, norms.l2.distance(seen.gradient), problem.norm.distance(seen.delta)
-    unit_gradient = ratio(seen.gradient, steepness)
-    mean = seen.average(iterate.mean, unit_gradient, settings.momentum)
-    mean_square = iterate.mean_square + (unit_gradient**2 - iterate.mean_square) / (seen.step + 1)
-    lost = ~mean.any() & (seen.shortfall >= 0)
+    moments = iterate.moments.updated(settings, seen)
+    lost = ~moments.mean.any() & (seen.shortfall >= 0)
     full_step, annealing = seen.fresh | (distance == 0) | lost, seen.remaining**settings.annealing
 
     # Scaling the features moves the point at which the steps settle, except in L∞.
     power = jnp.where(full_step, seen.repeat, settings.preconditioning * (1 if isinstance(norm, Linf) else annealing))
-    # On a CPU, XLA vectorises `exp` and `log` but not `pow`.
-    direction = mean * jnp.exp(-power / 2 * jnp.log(mean_square * mean.size + settings.gradient_floor**2))
-    # With no gradient to follow, try corners of the box; the offset reaches those where most values agree.
-    direction = jnp.where(lost, seen.noise + seen.noise.ravel()[0], direction)
+    direction = jnp.where(lost, seen.corner(), moments.direction(settings, power))
     proposal = jnp.where(full_step, _full_step(problem, direction), _proposal(problem, settings, seen, direction))
 
     surprise = jnp.clip(seen.shortfall - iterate.promised, -seen.gap, seen.gap)
+    # Where the outputs are rounded, a step that only just reaches the boundary never leaves its plateau.
+    surprise *= jnp.where((seen.shortfall == iterate.shortfall) & (seen.shortfall >= 0), PLATEAU_GROWTH, 1)
     error = iterate.linearisation_error + settings.error_rate * (surprise - iterate.linearisation_error)
     error = jnp.where((seen.step > 0) & (iterate.promised < jnp.inf), error * jnp.sqrt(seen.remaining), 0)
     needed, slope = (
         seen.shortfall + error + settings.overshoot * seen.gap,
-        ratio(mean, norms.l2.distance(mean)) * steepness,
+        ratio(moments.mean, norms.l2.distance(moments.mean)) * steepness,
     )
 
     trust = settings.last_trust + settings.trust * annealing
@@ -75,7 +93,8 @@ def step(problem: Problem, settings: Settings, iterate: Iterate, seen: Observati
     low, high, depth = problem.low - problem.x, problem.high - problem.x, jnp.where(full_step, FULL_DEPTH, DEPTH)
     delta = first_sufficient(norm.shrinking_path(proposal, low, high, depth, seen.noise), excess, norm, distance.dtype)
     # A full step is too long for its error to say anything of the next.
-    return Iterate(delta, mean, mean_square, jnp.where(full_step, jnp.inf, seen.shortfall - gain(delta)), error)
+    promised = jnp.where(full_step, jnp.inf, seen.shortfall - gain(delta))
+    return Iterate(delta, moments, seen.shortfall, promised, error)
 
 
 def _proposal(problem: Problem, settings: Settings, seen: Observation, direction: jax.Array) -> jax.Array:

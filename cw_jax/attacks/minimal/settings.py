@@ -8,6 +8,7 @@ USUAL_PASSES = 100  # The budget, and the length of a trial, that the settings r
 RIVALS = 9  # The likeliest wrong classes, which get the first candidates.
 MOST_CANDIDATES = 64  # Each holds a copy of the input.
 SMOOTHED_LAYERS = 6  # A net with more ReLU layers gets less smoothing in each, since their errors compound.
+PLATEAU_GROWTH = 4.0  # Of the linearisation error, at each failed step that left the margin exactly as it was.
 MOST_MOVES = 12  # Pixels added or dropped in one step of L0; in a large image, one in this number squared.
 
 # Turning to the search that needs no gradient

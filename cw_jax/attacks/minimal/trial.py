@@ -1,7 +1,7 @@
 """A trial: one candidate's descent, over which the steps, the noise and the smoothing all fall to nothing."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import chex
 import jax
@@ -51,7 +51,7 @@ class Trial(NamedTuple):
 
 
 class Trials(struct.PyTreeNode):
-    """Runs trials. The caller makes each pass: it tries the point from `ask`, and gives the outcome to `tell`."""
+    """Runs trials. The caller makes each pass, and gives the outcome to `tell`."""
 
     settings: Settings
     objective: Traced | None
@@ -59,12 +59,11 @@ class Trials(struct.PyTreeNode):
     has_kinks: bool = struct.field(pytree_node=False)
 
     @classmethod
-    def of(cls, task: Task, settings: Settings, objective: Objective | None) -> "Trials":
+    def of(cls, task: Task, settings: Settings, objective: Objective | None, **fields: Any) -> Self:
         traced = None if objective is None else traced_objective(objective, task)
         share = SMOOTHED_LAYERS / max(task.model.relu_layers, SMOOTHED_LAYERS)
-        return cls(
-            settings.replace(smoothing=share * settings.smoothing), traced, task.model.steps, task.model.has_kinks
-        )
+        settings = settings.replace(smoothing=share * settings.smoothing)
+        return cls(settings, traced, task.model.steps, task.model.has_kinks, **fields)
 
     def begin(
         self,
@@ -77,27 +76,23 @@ class Trials(struct.PyTreeNode):
     ) -> Trial:
         x, width = problem.x, problem.high - problem.low
         noise = jax.random.uniform(problem.noise_key(problem.tick), x.shape, x.dtype, -1, 1)
-        if problem.norm.counts_pixels:
-            iterate: chex.ArrayTree = swaps.init(problem, candidate.delta)
-        else:
-            scatter = first * self.settings.scatter * norms.linf.distance(best.point - x) * noise
-            iterate = proximal.init(candidate.delta + scatter)
+        iterate = self.first_iterate(problem, candidate, first, noise, best)
         contrast = norms.l2.distance(jnp.where(jnp.ptp(x) > 0, jnp.minimum(width, jnp.ptp(x)), width))
         log_multipliers = jnp.zeros_like(problem.clean.goal.shortfalls(problem.clean.logits))
         return Trial(candidate, committed, first, length, jnp.int32(0), contrast, noise, log_multipliers, iterate)
 
-    def ask(self, problem: Problem, trial: Trial) -> tuple[jax.Array, Rules | None]:
-        """The point to try, and the slopes to use there."""
+    def rules(self, problem: Problem, trial: Trial) -> Rules | None:
+        """The slopes to use at the trial's next point."""
         clean, candidate, delta = problem.clean, trial.candidate, trial.iterate.delta
         # A true gradient of zero cannot compete.
         steps = (candidate.substituting | ~clean.gradient.any()).astype(delta.dtype) if self.steps else None
         if not self.has_kinks:
-            return clean.x + delta, None if steps is None else Rules(steps)
+            return None if steps is None else Rules(steps)
         # A small change switches few units, so it needs little smoothing.
         size = norms.l2.distance(delta)
         size = jnp.where(size > 0, size, ratio(clean.scale, norms.l2.distance(clean.gradient), jnp.inf))
         smoothing = self.settings.smoothing * jnp.fmin(size / trial.contrast, 1) ** self.settings.smoothing_growth
-        return clean.x + delta, Rules(steps, candidate.smoothing * smoothing * self._sharpening(trial))
+        return Rules(steps, candidate.smoothing * smoothing * self._sharpening(trial))
 
     def tell(
         self,
@@ -143,9 +138,20 @@ class Trials(struct.PyTreeNode):
             candidate=select(better, candidate._replace(delta=seen.delta, estimate=estimate), candidate),
             step=trial.step + 1,
             log_multipliers=log_multipliers,
-            iterate=(swaps if problem.norm.counts_pixels else proximal).step(problem, settings, trial.iterate, seen),
+            iterate=self.next_iterate(problem, trial.iterate, seen),
         )
         return trial, probe, seen
+
+    def first_iterate(
+        self, problem: Problem, candidate: Candidate, first: jax.Array, noise: jax.Array, best: Probe
+    ) -> chex.ArrayTree:
+        if problem.norm.counts_pixels:
+            return swaps.init(problem, candidate.delta)
+        scatter = first * self.settings.scatter * norms.linf.distance(best.point - problem.x) * noise
+        return proximal.init(candidate.delta + scatter)
+
+    def next_iterate(self, problem: Problem, iterate: chex.ArrayTree, seen: Observation) -> chex.ArrayTree:
+        return (swaps if problem.norm.counts_pixels else proximal).step(problem, self.settings, iterate, seen)
 
     def _sharpening(self, trial: Trial) -> jax.Array:
         """Of both the kinks in the model and the contest between classes."""

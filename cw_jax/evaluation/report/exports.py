@@ -9,10 +9,11 @@ from numpy.typing import ArrayLike
 
 from cw_jax.core.record import BLACK_BOX
 from cw_jax.core.result import Result, Status
+from cw_jax.evaluation.budgets import distinct
 from cw_jax.evaluation.findings import Accuracy, Findings
 from cw_jax.evaluation.table import Table
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def input_table(findings: Findings) -> Table:
@@ -40,26 +41,36 @@ def json_text(findings: Findings) -> str:
     def summary(norm: str, result: Result) -> dict[str, Any]:
         median = findings.median_distance(norm)
         return {
-            "threat_model": threat_model(findings, result),
+            "threat_model": threat_model(result),
             "median_distance": median if math.isfinite(median) else None,
             "statuses": {status.name: int(np.sum(result.status == status)) for status in Status},
+            "curve": norm in findings.curves,
+            "budgets": findings.budgets.get(norm, []),
             "robust_accuracy": [
                 {"budget": budget, **findings.robust_accuracy(norm, budget)._asdict()}
-                for budget in findings.budgets(norm)
+                for budget in distinct([0.0, *findings.shown_budgets(norm)])
             ],
+            "passes": int(result.passes.sum()),
+            "by_class": findings.by_class(norm).rows,
         }
 
     content = {
         "format_version": FORMAT_VERSION,
-        "inputs": len(findings.x),
+        "model": findings.model_name,
+        "data": findings.data_name,
+        "inputs": len(findings.correct),
+        "eight_bit": findings.eight_bit,
         "clean_accuracy": Accuracy.of(findings.correct)._asdict(),
         "norms": {norm: summary(norm, result) for norm, result in findings.results.items()},
         "warnings": [sign._asdict() for sign in findings.warnings],
+        "checks": [check._asdict() for check in findings.checks],
+        "class_names": None if findings.class_names is None else list(map(str, findings.class_names)),
+        "names": None if findings.names is None else list(map(str, findings.names)),
     }
     return json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False)
 
 
-def threat_model(findings: Findings, result: Result) -> dict[str, str]:
+def threat_model(result: Result) -> dict[str, str]:
     """In words; the saved result has the arrays themselves."""
     record = result.record
     assert record is not None
@@ -74,7 +85,7 @@ def threat_model(findings: Findings, result: Result) -> dict[str, str]:
                 if record.channel_axis is None
                 else f"pixels, with channels on axis {record.channel_axis}"
             }
-            if findings.norms[result.norm].counts_pixels
+            if result.norm == "l0"
             else {}
         ),
         "device": f"{record.device}, in {record.precision}",

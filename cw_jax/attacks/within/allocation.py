@@ -1,0 +1,132 @@
+"""Which class gets the next trial, and when an input is out of reach.
+
+Each class has earned some passes, by how little margin it still lacks and how fast that has been falling. The class
+with the most of its passes unspent goes next, for longer each time. The search ends when all have spent theirs.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from cw_jax._jaxpr.gradient_rules import Rules
+from cw_jax.attacks.flat import FlatProblem
+from cw_jax.attacks.minimal.descent import Descent
+from cw_jax.attacks.minimal.halving import GOLDEN_ANGLE
+from cw_jax.attacks.minimal.observation import Observation
+from cw_jax.attacks.minimal.settings import MOST_CANDIDATES, RIVALS
+from cw_jax.attacks.minimal.trial import Candidate
+from cw_jax.attacks.within.ascent import Ascents
+from cw_jax.attacks.within.settings import (
+    DEFAULT_PASSES,
+    EDGE,
+    FIRST_LENGTH,
+    GROWTH,
+    LEAST_GAIN,
+    LEAST_LONG_TRIALS,
+    LEAST_PASSES,
+    MOST_HOPE,
+    RANDOM_STREAK,
+)
+from cw_jax.core.arithmetic import ratio, take
+from cw_jax.core.method import Task
+from cw_jax.core.problem import Probe, Problem, unchanged
+
+
+class State(NamedTuple):
+    candidates: Candidate
+    effort: jax.Array  # The passes that each has had.
+    earlier: jax.Array  # Its estimate before its last trial.
+    index: jax.Array  # Of the one that is running.
+    leader: jax.Array  # The strongest rival at the last point.
+    streak: jax.Array  # Successes in a row.
+    trials: jax.Array
+    spent: jax.Array
+    trial: chex.ArrayTree  # A `Trial`, or None between two.
+
+
+class Allocation(Descent):
+    trials: Ascents
+    rivals: int = struct.field(pytree_node=False)
+
+    @classmethod
+    def of(cls, trials: Ascents, passes: int, task: Task) -> "Allocation":
+        rivals = RIVALS * max(1, round((passes / DEFAULT_PASSES) ** 0.5))
+        return cls(trials, passes, min(rivals, task.goal.rival_count(task.output_shape), MOST_CANDIDATES))
+
+    def init(self, problem: Problem) -> State:
+        clean, count, dtype = problem.clean, self.rivals + self.twins - 1, problem.x.dtype
+        rivals = clean.goal.rivals(clean.logits, self.rivals)[jnp.maximum(jnp.arange(count) + 1 - self.twins, 0)]
+        unknown, zero = jnp.full(count, jnp.inf, dtype), jnp.int32(0)
+        candidates = Candidate(
+            rival=rivals,
+            repeat=jnp.zeros(count, bool),
+            smoothing=jnp.ones(count, dtype),
+            substituting=jnp.ones(count, bool),
+            delta=jnp.zeros((count, *clean.x.shape), dtype),
+            estimate=unknown,
+        )
+        state = State(candidates, jnp.zeros(count, jnp.int32), unknown, zero, rivals[0], zero, zero, zero, None)
+        return self._begin_trial(problem, state)
+
+    def ask(self, problem: FlatProblem, state: State) -> tuple[jax.Array, Rules | None]:  # type: ignore[override]
+        return self.trials.ball.point(problem, state.trial.iterate.delta), self.trials.rules(problem, state.trial)
+
+    def tell(
+        self, problem: Problem, state: State, probe: Probe, pull_back: Callable[[jax.Array], jax.Array]
+    ) -> tuple[State, Probe, Observation]:
+        unbounded = jnp.full_like(probe.distance, jnp.inf)
+        trial, probe, seen = self.trials.tell(problem, state.trial, probe, pull_back, unbounded, jnp.bool_(False))
+        first_step = trial.first & (seen.step == 1) & (jnp.arange(len(state.earlier)) == state.index)
+        state = state._replace(
+            earlier=jnp.where(first_step, trial.candidate.estimate, state.earlier),
+            leader=problem.clean.goal.rivals(probe.logits, 1)[0],
+            streak=(state.streak + 1) * probe.met,
+            spent=state.spent + 1,
+            trial=self.cut_short(trial, state.spent + 1),
+        )
+        # One success of a random model may be luck, and would end the search.
+        proven = state.streak >= (RANDOM_STREAK if problem.setting.model.draws.random else 1)
+        return state, probe._replace(distance=jnp.where(proven, probe.distance, jnp.inf)), seen
+
+    def runs_twin(self, state: State) -> jax.Array:
+        return (self.twins > 1) & (state.trials <= self.twins)
+
+    def next_round(self, problem: Problem, state: State, best: Probe) -> tuple[State, jax.Array]:
+        index, candidate = state.index, state.trial.candidate
+        # Among many classes, one that was not on the list may have overtaken this trial's own.
+        unlisted = jnp.all(state.candidates.rival != state.leader)
+        candidate = candidate._replace(rival=jnp.where(unlisted, state.leader, candidate.rival))
+        candidates = jax.tree.map(lambda all, one: all.at[index].set(one), state.candidates, candidate)
+        state = state._replace(candidates=candidates, effort=state.effort.at[index].add(state.trial.step))
+        used = self._share_used(problem, state)
+        out_of_reach = (used.min() >= 1) & (state.spent >= LEAST_PASSES)
+        state = self._begin_trial(problem, state._replace(index=jnp.argmin(used).astype(jnp.int32)))
+        return state, out_of_reach | (state.spent >= self.passes)
+
+    def _share_used(self, problem: Problem, state: State) -> jax.Array:
+        """Of the passes that each candidate has earned. One that is untried has used none."""
+        # The share of its clean margin that each has gained. Its last trial may have multiplied that, as may the next.
+        radius = self.trials.ball.radius(problem) + problem.norm.counts_pixels / 2
+        gained, earlier = (ratio(radius, estimate) for estimate in (state.candidates.estimate, state.earlier))
+        hoped = jnp.minimum(gained * ratio(gained, earlier, 1), gained + MOST_HOPE * jnp.maximum(1 - gained, 0))
+        beyond = 1 / jnp.clip(hoped, LEAST_GAIN, 1) - 1
+        return state.effort / self.passes * (1 + beyond / EDGE)
+
+    def _begin_trial(self, problem: Problem, state: State) -> State:
+        index, estimates, effort = state.index, state.candidates.estimate, state.effort[state.index]
+        spread = (effort > 0) * jnp.sin(GOLDEN_ANGLE * state.trials.astype(estimates.dtype))
+        candidate = take(state.candidates, index)._replace(
+            smoothing=self.trials.settings.smoothing_spread**spread, substituting=self.substitutes_for(index, estimates)
+        )
+        length = jnp.maximum(jnp.minimum(GROWTH * effort, self.passes // LEAST_LONG_TRIALS), FIRST_LENGTH)
+        length = jnp.minimum(length, self.passes - state.spent).astype(jnp.int32)
+        start = unchanged(problem.setting, problem.clean)
+        return state._replace(
+            earlier=state.earlier.at[index].set(candidate.estimate),
+            trials=state.trials + 1,
+            trial=self.trials.begin(problem, candidate, jnp.bool_(True), effort == 0, length, start),
+        )

@@ -1,0 +1,67 @@
+"""Trials that climb the margin inside the budget, by noisy projected steps or, in L0, by `swaps`.
+
+The noise and the smoothing fall faster than the steps, so a trial first explores and then converges on the true model.
+"""
+
+from typing import NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+
+from cw_jax import norms
+from cw_jax.attacks.flat import FlatProblem
+from cw_jax.attacks.minimal import proximal, swaps
+from cw_jax.attacks.minimal.observation import Observation
+from cw_jax.attacks.minimal.trial import Candidate, Trials
+from cw_jax.attacks.within.ball import Ball
+from cw_jax.attacks.within.settings import Settings
+from cw_jax.core.arithmetic import ratio
+from cw_jax.core.problem import Probe, Problem
+from cw_jax.norms import Linf
+
+
+class Iterate(NamedTuple):
+    delta: jax.Array  # Not yet rounded to the levels, so that small steps add up.
+    moments: proximal.Moments
+
+
+class Ascents(Trials):
+    settings: Settings
+    ball: Ball
+
+    def first_iterate(
+        self, problem: Problem, candidate: Candidate, first: jax.Array, noise: jax.Array, best: Probe
+    ) -> chex.ArrayTree:
+        if problem.norm.counts_pixels:
+            return swaps.init(problem, candidate.delta)
+        return Iterate(candidate.delta, proximal.Moments.zero(candidate.delta))
+
+    def next_iterate(self, problem: FlatProblem, iterate: chex.ArrayTree, seen: Observation) -> chex.ArrayTree:  # type: ignore[override]
+        settings, norm, delta = self.settings, problem.norm, iterate.delta
+        if norm.counts_pixels:
+            return swaps.step(problem, settings, iterate, seen._replace(best=self.ball.radius(problem) + 1))
+        moments, annealing = iterate.moments.updated(settings, seen), seen.remaining**settings.annealing
+        lost = ~moments.mean.any()
+        full_step = seen.fresh | ~delta.any() | lost
+        power = jnp.where(full_step, 0, settings.preconditioning * (1 if isinstance(norm, Linf) else annealing))
+        direction = jnp.where(lost, seen.corner(), moments.direction(settings, power))
+
+        movable = jnp.where(problem.room(direction) > jnp.sign(direction) * delta, direction, 0)
+        # A long trial has the time to cool down from more noise.
+        heat = jnp.minimum(seen.length / settings.full_heat, 1) ** settings.boldness_growth
+        stride = settings.size * annealing * norm.step_unit(delta, direction, movable)
+        noise = (
+            settings.noise * heat * seen.remaining**settings.quieting * norm.step_unit(delta, seen.noise, seen.noise)
+        )
+        proposal = jnp.where(
+            full_step, self._full_step(problem, direction), delta + stride * direction + noise * seen.noise
+        )
+        depth = jnp.where(full_step, proximal.FULL_DEPTH, proximal.DEPTH).astype(delta.dtype)
+        return Iterate(self.ball.projected(problem, proposal, depth, seen.noise), moments)
+
+    def _full_step(self, problem: FlatProblem, direction: jax.Array) -> jax.Array:
+        """So long that its projection solves the linearised problem."""
+        if isinstance(problem.norm, Linf):
+            return self.ball.radius(problem) * jnp.sign(direction)
+        return proximal.FULL_STEP * self.ball.radius(problem) * ratio(direction, norms.linf.distance(direction))
