@@ -55,6 +55,7 @@ class Method(struct.PyTreeNode):
     maps_lanes: ClassVar[bool] = False  # Whether `step` goes through `Lanes.map`, so that devices can share one input.
     init_passes: ClassVar[int] = 0
     lowers_radius: ClassVar[bool] = False  # Whether, in L∞ on a lattice, to search smaller radii than the one found.
+    is_uneven: ClassVar[bool] = False  # Whether a few inputs take most of the passes.
     is_final: ClassVar[bool] = False  # Whether its successes are on the lattice already, and must not move.
 
     def init(self, problem: Problem) -> chex.ArrayTree:

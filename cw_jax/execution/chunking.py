@@ -13,6 +13,7 @@ from cw_jax.execution.layout import Layout, arranged, best_lanes, first_device
 from cw_jax.execution.memory import TOO_LARGE
 
 BLOCKS_PER_CHUNK = 32  # Inputs waiting for a slot keep the slots busy while quick inputs finish.
+NARROWING = 4
 CHUNK_VALUES = 2**24  # But no more of them than this many input values, over all lanes.
 
 
@@ -33,6 +34,11 @@ class Chunking:
         layout, on_cpu = Layout(1, mesh), first_device(mesh).platform == "cpu"
         capacity, own_lanes = best_lanes(model, mesh), math.ceil(lanes / layout.devices_per_input)
         grouping, most_slots = Lanes(min(capacity, own_lanes), layout.devices_per_input), max(1, capacity // own_lanes)
+        most_blocks = BLOCKS_PER_CHUNK
+        if call.method.is_uneven and on_cpu and model.feedback == "gradients":
+            # The last input to finish leaves the other slots idle, and on a CPU they cost as much as busy ones.
+            narrowed = min(most_slots, max(2, most_slots // NARROWING))
+            most_slots, most_blocks = narrowed, BLOCKS_PER_CHUNK * most_slots // narrowed
         if whole:
             slots = min(most_slots, share := math.ceil(count / layout.shards))
             return cls(Layout(slots, mesh), grouping, math.ceil(share / slots), 1)
@@ -43,7 +49,7 @@ class Chunking:
         share = power_of_two(count / layout.shards / workers)
         slots = min(most_slots, share, limit or share)
         # On a CPU, empty blocks cost nothing, and one size serves every input count with the same programs.
-        blocks = BLOCKS_PER_CHUNK if on_cpu else min(BLOCKS_PER_CHUNK, power_of_two(share / slots))
+        blocks = most_blocks if on_cpu else min(BLOCKS_PER_CHUNK, power_of_two(share / slots))
         blocks = min(blocks, CHUNK_VALUES // (slots * lanes * call.setting.threat.low.size))
         # A lone slot is never idle, and with slots to spare no input waits. One block compiles faster.
         blocks = 1 if slots == 1 or most_slots > share else blocks if limit is None else min(blocks, limit // slots)

@@ -61,6 +61,7 @@ class SuccessiveHalving(Descent):
             rival=clean.goal.rivals(clean.logits, min(self.room, others))[ranks],
             repeat=repeats > 0,
             smoothing=self.trials.settings.smoothing_spread ** jnp.sin(GOLDEN_ANGLE * repeats.astype(dtype)),
+            heat=jnp.ones(self.room, dtype),
             substituting=jnp.ones(self.room, bool),
             delta=jnp.zeros((self.room, *clean.x.shape), dtype),
             estimate=jnp.full(self.room, jnp.inf, dtype),

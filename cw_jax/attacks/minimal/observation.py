@@ -17,6 +17,7 @@ class Observation(NamedTuple):
     length: jax.Array  # Of the trial, in steps.
     fresh: jax.Array  # This is the candidate's first point.
     repeat: jax.Array  # An earlier candidate had the same class.
+    heat: jax.Array
     forced_growth: jax.Array  # The share by which the change must grow: 0, unless a first success is overdue.
 
     def corner(self) -> jax.Array:

@@ -3,6 +3,7 @@
 Sizes are relative to the change so far, so nothing depends on the units of inputs or logits.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -31,9 +32,9 @@ class Moments(NamedTuple):
     def zero(cls, delta: jax.Array) -> "Moments":
         return cls(jnp.zeros_like(delta), jnp.zeros_like(delta))
 
-    def updated(self, settings: Settings, seen: Observation) -> "Moments":
+    def updated(self, settings: Settings, seen: Observation, memory: float = math.inf) -> "Moments":
         unit = ratio(seen.gradient, norms.l2.distance(seen.gradient))
-        mean_square = self.mean_square + (unit**2 - self.mean_square) / (seen.step + 1)
+        mean_square = self.mean_square + (unit**2 - self.mean_square) / jnp.minimum(seen.step + 1, memory)
         return Moments(seen.average(self.mean, unit, settings.momentum), mean_square)
 
     def direction(self, settings: Settings, power: jax.Array) -> jax.Array:

@@ -29,6 +29,7 @@ class Candidate(NamedTuple):
     rival: jax.Array
     repeat: jax.Array  # An earlier candidate had the same class.
     smoothing: jax.Array  # Its own factor.
+    heat: jax.Array  # Its own factor on the size of steps inside a budget.
     substituting: jax.Array  # It follows the substitute slopes of steps, and not the true ones.
     delta: jax.Array
     estimate: jax.Array  # Of the distance that `delta` would have if scaled to just succeed.
@@ -129,6 +130,7 @@ class Trials(struct.PyTreeNode):
             length=trial.length.astype(gap.dtype),
             fresh=trial.first & (trial.step == 0),
             repeat=candidate.repeat,
+            heat=candidate.heat,
             # Toward a far class the gradient keeps promising too much, and steps that trust it would never arrive.
             forced_growth=jnp.where(overdue & ~probe.met, settings.forced_growth, 0).astype(gap.dtype),
         )

@@ -40,7 +40,7 @@ class Within(Searching):
 class UntilFooled(Flat):
     """Counts only the successes inside the ball, and ends at the first."""
 
-    is_final = True
+    is_final = is_uneven = True
 
     ball: Ball
 

@@ -19,18 +19,8 @@ from cw_jax.attacks.minimal.halving import GOLDEN_ANGLE
 from cw_jax.attacks.minimal.observation import Observation
 from cw_jax.attacks.minimal.settings import MOST_CANDIDATES, RIVALS
 from cw_jax.attacks.minimal.trial import Candidate
+from cw_jax.attacks.within import settings as tuned
 from cw_jax.attacks.within.ascent import Ascents
-from cw_jax.attacks.within.settings import (
-    DEFAULT_PASSES,
-    EDGE,
-    FIRST_LENGTH,
-    GROWTH,
-    LEAST_GAIN,
-    LEAST_LONG_TRIALS,
-    LEAST_PASSES,
-    MOST_HOPE,
-    RANDOM_STREAK,
-)
 from cw_jax.core.arithmetic import ratio, take
 from cw_jax.core.method import Task
 from cw_jax.core.problem import Probe, Problem, unchanged
@@ -54,7 +44,7 @@ class Allocation(Descent):
 
     @classmethod
     def of(cls, trials: Ascents, passes: int, task: Task) -> "Allocation":
-        rivals = RIVALS * max(1, round((passes / DEFAULT_PASSES) ** 0.5))
+        rivals = RIVALS * max(1, round((passes / tuned.DEFAULT_PASSES) ** 0.5))
         return cls(trials, passes, min(rivals, task.goal.rival_count(task.output_shape), MOST_CANDIDATES))
 
     def init(self, problem: Problem) -> State:
@@ -65,12 +55,13 @@ class Allocation(Descent):
             rival=rivals,
             repeat=jnp.zeros(count, bool),
             smoothing=jnp.ones(count, dtype),
+            heat=jnp.ones(count, dtype),
             substituting=jnp.ones(count, bool),
             delta=jnp.zeros((count, *clean.x.shape), dtype),
             estimate=unknown,
         )
         state = State(candidates, jnp.zeros(count, jnp.int32), unknown, zero, rivals[0], zero, zero, zero, None)
-        return self._begin_trial(problem, state)
+        return self._begin_trial(problem, state, zero)
 
     def ask(self, problem: FlatProblem, state: State) -> tuple[jax.Array, Rules | None]:  # type: ignore[override]
         return self.trials.ball.point(problem, state.trial.iterate.delta), self.trials.rules(problem, state.trial)
@@ -89,7 +80,7 @@ class Allocation(Descent):
             trial=self.cut_short(trial, state.spent + 1),
         )
         # One success of a random model may be luck, and would end the search.
-        proven = state.streak >= (RANDOM_STREAK if problem.setting.model.draws.random else 1)
+        proven = state.streak >= (tuned.RANDOM_STREAK if problem.setting.model.draws.random else 1)
         return state, probe._replace(distance=jnp.where(proven, probe.distance, jnp.inf)), seen
 
     def runs_twin(self, state: State) -> jax.Array:
@@ -103,30 +94,36 @@ class Allocation(Descent):
         candidates = jax.tree.map(lambda all, one: all.at[index].set(one), state.candidates, candidate)
         state = state._replace(candidates=candidates, effort=state.effort.at[index].add(state.trial.step))
         used = self._share_used(problem, state)
-        out_of_reach = (used.min() >= 1) & (state.spent >= LEAST_PASSES)
-        state = self._begin_trial(problem, state._replace(index=jnp.argmin(used).astype(jnp.int32)))
-        return state, out_of_reach | (state.spent >= self.passes)
+        polishes = (state.trial.step >= tuned.POLISHED) & (candidate.heat == 1)
+        out_of_reach = (used.min() >= 1) & (state.spent >= tuned.LEAST_PASSES) & ~polishes
+        state = state._replace(index=jnp.where(polishes, index, jnp.argmin(used)).astype(jnp.int32))
+        polish = (polishes * tuned.POLISH_LENGTH * state.trial.step).astype(jnp.int32)
+        return self._begin_trial(problem, state, polish), out_of_reach | (state.spent >= self.passes)
 
     def _share_used(self, problem: Problem, state: State) -> jax.Array:
         """Of the passes that each candidate has earned. One that is untried has used none."""
-        # The share of its clean margin that each has gained. Its last trial may have multiplied that, as may the next.
+        # These are shares of each one's clean margin.
         radius = self.trials.ball.radius(problem) + problem.norm.counts_pixels / 2
         gained, earlier = (ratio(radius, estimate) for estimate in (state.candidates.estimate, state.earlier))
-        hoped = jnp.minimum(gained * ratio(gained, earlier, 1), gained + MOST_HOPE * jnp.maximum(1 - gained, 0))
-        beyond = 1 / jnp.clip(hoped, LEAST_GAIN, 1) - 1
-        return state.effort / self.passes * (1 + beyond / EDGE)
+        progress = gained - earlier + tuned.LEAST_PROGRESS * jnp.maximum(gained, tuned.LEAST_GAIN)
+        edge = tuned.EDGE * jnp.sqrt(self.passes / tuned.DEFAULT_PASSES)
+        return state.effort / self.passes * (1 + jnp.maximum(1 - gained, 0) / (edge * progress))
 
-    def _begin_trial(self, problem: Problem, state: State) -> State:
+    def _begin_trial(self, problem: Problem, state: State, polish: jax.Array) -> State:
+        """`polish` is the length of a trial that only refines the last one, or else 0."""
         index, estimates, effort = state.index, state.candidates.estimate, state.effort[state.index]
-        spread = (effort > 0) * jnp.sin(GOLDEN_ANGLE * state.trials.astype(estimates.dtype))
+        angle = (effort > 0) * GOLDEN_ANGLE * state.trials.astype(estimates.dtype)
+        factor = self.trials.settings.smoothing_spread ** jnp.sin(angle)
         candidate = take(state.candidates, index)._replace(
-            smoothing=self.trials.settings.smoothing_spread**spread, substituting=self.substitutes_for(index, estimates)
+            smoothing=jnp.where(polish > 0, 0, factor),
+            heat=jnp.where(polish > 0, tuned.POLISH_HEAT * factor, 1),
+            substituting=self.substitutes_for(index, estimates),
         )
-        length = jnp.maximum(jnp.minimum(GROWTH * effort, self.passes // LEAST_LONG_TRIALS), FIRST_LENGTH)
-        length = jnp.minimum(length, self.passes - state.spent).astype(jnp.int32)
+        length = jnp.minimum(tuned.GROWTH * effort, self.passes // tuned.LEAST_LONG_TRIALS)
+        length = jnp.minimum(jnp.where(polish > 0, polish, length).clip(tuned.FIRST_LENGTH), self.passes - state.spent)
         start = unchanged(problem.setting, problem.clean)
         return state._replace(
-            earlier=state.earlier.at[index].set(candidate.estimate),
+            earlier=jnp.where(polish > 0, state.earlier, state.earlier.at[index].set(candidate.estimate)),
             trials=state.trials + 1,
-            trial=self.trials.begin(problem, candidate, jnp.bool_(True), effort == 0, length, start),
+            trial=self.trials.begin(problem, candidate, jnp.bool_(True), effort == 0, length.astype(jnp.int32), start),
         )

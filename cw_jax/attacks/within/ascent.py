@@ -13,6 +13,7 @@ from cw_jax import norms
 from cw_jax.attacks.flat import FlatProblem
 from cw_jax.attacks.minimal import proximal, swaps
 from cw_jax.attacks.minimal.observation import Observation
+from cw_jax.attacks.minimal.settings import USUAL_PASSES
 from cw_jax.attacks.minimal.trial import Candidate, Trials
 from cw_jax.attacks.within.ball import Ball
 from cw_jax.attacks.within.settings import Settings
@@ -41,22 +42,23 @@ class Ascents(Trials):
         settings, norm, delta = self.settings, problem.norm, iterate.delta
         if norm.counts_pixels:
             return swaps.step(problem, settings, iterate, seen._replace(best=self.ball.radius(problem) + 1))
-        moments, annealing = iterate.moments.updated(settings, seen), seen.remaining**settings.annealing
+        # A long trial has the time to cool down from more noise, and spends more of it on small steps.
+        length = seen.length / USUAL_PASSES
+        remaining, heat = seen.remaining ** (length**settings.cooling), seen.heat / length**settings.cooling
+        boldness = jnp.minimum(length**settings.boldness_growth, 1) * seen.heat**1.5
+        moments, annealing = iterate.moments.updated(settings, seen, settings.memory), remaining**settings.annealing
         lost = ~moments.mean.any()
         full_step = seen.fresh | ~delta.any() | lost
-        power = jnp.where(full_step, 0, settings.preconditioning * (1 if isinstance(norm, Linf) else annealing))
+        # Scaling the features moves the point at which the steps settle, except in L∞, where even the flattest count.
+        last_power = float(isinstance(norm, Linf))
+        power = jnp.where(full_step, 0, last_power + (settings.preconditioning - last_power) * annealing)
         direction = jnp.where(lost, seen.corner(), moments.direction(settings, power))
 
         movable = jnp.where(problem.room(direction) > jnp.sign(direction) * delta, direction, 0)
-        # A long trial has the time to cool down from more noise.
-        heat = jnp.minimum(seen.length / settings.full_heat, 1) ** settings.boldness_growth
-        stride = settings.size * annealing * norm.step_unit(delta, direction, movable)
-        noise = (
-            settings.noise * heat * seen.remaining**settings.quieting * norm.step_unit(delta, seen.noise, seen.noise)
-        )
-        proposal = jnp.where(
-            full_step, self._full_step(problem, direction), delta + stride * direction + noise * seen.noise
-        )
+        stride = settings.size * heat * annealing * norm.step_unit(delta, direction, movable)
+        noise = settings.noise * boldness * remaining**settings.quieting * norm.step_unit(delta, seen.noise, seen.noise)
+        proposal = delta + stride * direction + noise * seen.noise
+        proposal = jnp.where(full_step, self._full_step(problem, direction), proposal)
         depth = jnp.where(full_step, proximal.FULL_DEPTH, proximal.DEPTH).astype(delta.dtype)
         return Iterate(self.ball.projected(problem, proposal, depth, seen.noise), moments)
 

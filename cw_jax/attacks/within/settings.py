@@ -6,11 +6,14 @@ from cw_jax.norms import Norm
 DEFAULT_PASSES = 2000
 FIRST_LENGTH = 6  # Of a class's first trial.
 GROWTH = 2  # Each later one takes this many times the passes that the class has had,
-LEAST_LONG_TRIALS = 5  # but this many must fit in `passes`.
+LEAST_LONG_TRIALS = 8  # but this many must fit in `passes`.
+POLISHED = 100  # A trial this long is followed by one from the best point,
+POLISH_LENGTH = 0.4  # with this share of its length,
+POLISH_HEAT = 0.18  # and about this share of its step size.
 LEAST_PASSES = 54  # Before an input is out of reach. With fewer, a gradient that misleads could not be told from that.
-EDGE = 0.003  # A class that seems to need this share more than the budget earns half of the passes.
-MOST_HOPE = 0.5  # Of the margin that a class still lacks: the most that a further trial is expected to gain.
-LEAST_GAIN = 0.1  # Of its clean margin. A class that has gained less earns as much as if it had gained this.
+EDGE = 0.035  # A class earns half of the passes if the margin that it lacks is this share of its last trial's progress.
+LEAST_PROGRESS = 0.03  # Of the margin that it has gained. Every trial is credited with this,
+LEAST_GAIN = 0.1  # and every class with this share of its clean margin.
 RANDOM_STREAK = 8  # Successes in a row that end the search on a random model.
 
 
@@ -18,51 +21,49 @@ class Settings(minimal.Settings):
     """Those of `minimal`'s trials, where the change so far is the budget."""
 
     caution: float = 1.0
+    gradient_floor: float = 1e-5
     quieting: float = 3.0  # The noise falls as this power of the share of the trial that remains.
-    full_heat: float = 400.0  # A trial shorter than this has less noise, by the power `boldness_growth`.
+    cooling: float = 0.18  # The power of a trial's length by which its steps are smaller, and fall sooner.
+    memory: float = 55.0  # The steps over which each feature's gradient is sized.
 
 
 # A user's own norm has those of L1.
 BY_NORM: dict[str, dict[str, float]] = {
     "linf": dict(
-        smoothing=2.7,
-        sharpening=5.8,
-        momentum=0.37,
-        size=3.0,
-        annealing=1.2,
-        noise=4.7,
+        smoothing=3.0,
+        sharpening=5.5,
+        momentum=0.45,
+        size=1.6,
+        annealing=1.45,
+        noise=1.9,
         quieting=3.0,
-        full_heat=460.0,
-        boldness_growth=0.39,
-        preconditioning=0.84,
-        gradient_floor=0.009,
+        boldness_growth=0.3,
+        preconditioning=0.8,
     ),
     "l2": dict(
-        smoothing=9.9,
-        sharpening=4.4,
-        momentum=0.22,
-        size=6.2,
-        annealing=1.9,
-        noise=2.6,
-        quieting=5.7,
-        full_heat=240.0,
-        boldness_growth=0.78,
-        preconditioning=0.08,
+        smoothing=9.5,
+        sharpening=4.3,
+        momentum=0.28,
+        size=4.5,
+        annealing=2.4,
+        noise=1.4,
+        quieting=5.0,
+        boldness_growth=0.4,
+        preconditioning=0.06,
     ),
     "l1": dict(
-        smoothing=14.0,
-        sharpening=2.5,
-        momentum=0.36,
-        size=3.0,
+        smoothing=13.0,
+        sharpening=1.8,
+        momentum=0.35,
+        size=1.9,
         annealing=1.4,
-        noise=1.2,
-        quieting=4.1,
-        full_heat=520.0,
-        boldness_growth=0.82,
-        preconditioning=0.57,
+        noise=0.35,
+        quieting=3.1,
+        boldness_growth=0.75,
+        preconditioning=0.66,
         gradient_floor=0.004,
     ),
-    "l0": minimal.BY_NORM["l0"],
+    "l0": dict(minimal.BY_NORM["l0"]),
 }
 
 
