@@ -14,8 +14,8 @@ FIRST_INPUT = 5000  # Tuning used earlier ones.
 CELLS = [
     ("mnist_cnn_a_adv", "linf", 0.3, 500),
     ("cifar_cnn_a_adv", "linf", 2 / 255, 500),
-    ("mnist_smallcnn_trades", "linf", 0.3, 150),
-    ("cifar_resnet20_at", "linf", 8 / 255, 150),
+    ("mnist_smallcnn_trades", "linf", 0.3, 100),
+    ("cifar_resnet20_at", "linf", 8 / 255, 100),
     ("mnist_cnn_a_adv", "l2", 1.5, 500),
     ("cifar_cnn_a_adv", "l2", 0.5, 500),
 ]

@@ -6,7 +6,8 @@ import jax
 
 
 class Observation(NamedTuple):
-    delta: jax.Array  # The change just tried.
+    point: jax.Array  # The one just tried.
+    delta: jax.Array  # Its change.
     shortfall: jax.Array  # The margin missing there, toward this candidate's class.
     gradient: jax.Array  # Of that margin.
     gap: jax.Array  # The margin missing at the clean input.

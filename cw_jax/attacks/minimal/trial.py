@@ -119,6 +119,7 @@ class Trials(struct.PyTreeNode):
         probe, gradient = checked(probe, pull_back(weights))
 
         seen = Observation(
+            point=probe.point,
             delta=probe.point - problem.x,
             shortfall=jnp.where(jnp.isfinite(shortfall), shortfall, gap),
             gradient=gradient,
@@ -134,7 +135,7 @@ class Trials(struct.PyTreeNode):
             # Toward a far class the gradient keeps promising too much, and steps that trust it would never arrive.
             forced_growth=jnp.where(overdue & ~probe.met, settings.forced_growth, 0).astype(gap.dtype),
         )
-        estimate = self._estimate(problem, seen)
+        estimate = self.estimate(problem, seen)
         better = ((estimate < candidate.estimate) | overdue) & seen.delta.any() & ~seen.fresh
         trial = trial._replace(
             candidate=select(better, candidate._replace(delta=seen.delta, estimate=estimate), candidate),
@@ -159,7 +160,7 @@ class Trials(struct.PyTreeNode):
         """Of both the kinks in the model and the contest between classes."""
         return trial.remaining**self.settings.sharpening
 
-    def _estimate(self, problem: Problem, seen: Observation) -> jax.Array:
+    def estimate(self, problem: Problem, seen: Observation) -> jax.Array:
         """By the secant from the clean input. That needs no gradient, so a misleading one cannot fool the ranking."""
         stretch = seen.gap / jnp.maximum(seen.gap - seen.shortfall, jnp.finfo(seen.gap.dtype).eps ** 0.5 * seen.gap)
         caution = self.settings.caution ** jnp.sign(seen.shortfall)

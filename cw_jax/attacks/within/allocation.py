@@ -29,7 +29,7 @@ from cw_jax.core.problem import Probe, Problem, unchanged
 class State(NamedTuple):
     candidates: Candidate
     effort: jax.Array  # The passes that each has had.
-    earlier: jax.Array  # Its estimate before its last trial.
+    earlier: jax.Array  # Its estimate before its last trial, or early in its first.
     index: jax.Array  # Of the one that is running.
     leader: jax.Array  # The strongest rival at the last point.
     streak: jax.Array  # Successes in a row.
@@ -64,18 +64,19 @@ class Allocation(Descent):
         return self._begin_trial(problem, state, zero)
 
     def ask(self, problem: FlatProblem, state: State) -> tuple[jax.Array, Rules | None]:  # type: ignore[override]
-        return self.trials.ball.point(problem, state.trial.iterate.delta), self.trials.rules(problem, state.trial)
+        ball = self.trials.widened(problem, state.trial.remaining, state.trial.candidate.heat)
+        return ball.point(problem, state.trial.iterate.delta), self.trials.rules(problem, state.trial)
 
-    def tell(
-        self, problem: Problem, state: State, probe: Probe, pull_back: Callable[[jax.Array], jax.Array]
+    def tell(  # type: ignore[override]
+        self, problem: FlatProblem, state: State, probe: Probe, pull_back: Callable[[jax.Array], jax.Array]
     ) -> tuple[State, Probe, Observation]:
         unbounded = jnp.full_like(probe.distance, jnp.inf)
         trial, probe, seen = self.trials.tell(problem, state.trial, probe, pull_back, unbounded, jnp.bool_(False))
-        first_step = trial.first & (seen.step == 1) & (jnp.arange(len(state.earlier)) == state.index)
+        unknown = jnp.isinf(state.earlier) & (jnp.arange(len(state.earlier)) == state.index)
         state = state._replace(
-            earlier=jnp.where(first_step, trial.candidate.estimate, state.earlier),
+            earlier=jnp.where(unknown, trial.candidate.estimate, state.earlier),
             leader=problem.clean.goal.rivals(probe.logits, 1)[0],
-            streak=(state.streak + 1) * probe.met,
+            streak=(state.streak + 1) * (probe.met & self.trials.ball.holds(problem, probe.point)),
             spent=state.spent + 1,
             trial=self.cut_short(trial, state.spent + 1),
         )

@@ -60,10 +60,21 @@ class Ascents(Trials):
         proposal = delta + stride * direction + noise * seen.noise
         proposal = jnp.where(full_step, self._full_step(problem, direction), proposal)
         depth = jnp.where(full_step, proximal.FULL_DEPTH, proximal.DEPTH).astype(delta.dtype)
-        return Iterate(self.ball.projected(problem, proposal, depth, seen.noise), moments)
+        ball = self.widened(problem, seen.remaining - 1 / jnp.maximum(seen.length - 1, 1), seen.heat)
+        return Iterate(ball.projected(problem, proposal, depth, seen.noise), moments)
+
+    def widened(self, problem: Problem, remaining: jax.Array, heat: jax.Array) -> Ball:
+        """A trial begins in a larger ball, where it can cross thresholds that no point inside leads toward."""
+        if problem.norm.counts_pixels:
+            return self.ball
+        early = jnp.maximum(1 - (1 - remaining) / self.settings.narrowing, 0) * (heat == 1)
+        return Ball(self.ball.budget * (1 + self.settings.widening * early))
+
+    def estimate(self, problem: FlatProblem, seen: Observation) -> jax.Array:  # type: ignore[override]
+        return jnp.where(self.ball.holds(problem, seen.point), super().estimate(problem, seen), jnp.inf)
 
     def _full_step(self, problem: FlatProblem, direction: jax.Array) -> jax.Array:
         """So long that its projection solves the linearised problem."""
         if isinstance(problem.norm, Linf):
-            return self.ball.radius(problem) * jnp.sign(direction)
+            return (1 + self.settings.widening) * self.ball.radius(problem) * jnp.sign(direction)
         return proximal.FULL_STEP * self.ball.radius(problem) * ratio(direction, norms.linf.distance(direction))

@@ -18,54 +18,54 @@ RANDOM_STREAK = 8  # Successes in a row that end the search on a random model.
 
 
 class Settings(minimal.Settings):
-    """Those of `minimal`'s trials, where the change so far is the budget."""
+    """Those of `minimal`'s trials, with their values for L1 and for a user's own norm."""
 
     caution: float = 1.0
-    gradient_floor: float = 1e-5
+    smoothing: float = 9.5
+    sharpening: float = 1.6
+    momentum: float = 0.28
+    size: float = 1.5
+    annealing: float = 1.2
+    noise: float = 0.3
+    boldness_growth: float = 0.75
+    preconditioning: float = 0.45
+    gradient_floor: float = 0.0025
+
     quieting: float = 3.0  # The noise falls as this power of the share of the trial that remains.
+    widening: float = 2.6  # A trial begins with this many budgets to spare,
+    narrowing: float = 0.45  # and loses them over this share of its length.
     cooling: float = 0.18  # The power of a trial's length by which its steps are smaller, and fall sooner.
     memory: float = 55.0  # The steps over which each feature's gradient is sized.
 
 
-# A user's own norm has those of L1.
 BY_NORM: dict[str, dict[str, float]] = {
-    "linf": dict(
-        smoothing=3.0,
-        sharpening=5.5,
-        momentum=0.45,
-        size=1.6,
-        annealing=1.45,
-        noise=1.9,
-        quieting=3.0,
-        boldness_growth=0.3,
-        preconditioning=0.8,
-    ),
-    "l2": dict(
-        smoothing=9.5,
-        sharpening=4.3,
-        momentum=0.28,
-        size=4.5,
-        annealing=2.4,
-        noise=1.4,
-        quieting=5.0,
-        boldness_growth=0.4,
-        preconditioning=0.06,
-    ),
-    "l1": dict(
-        smoothing=13.0,
-        sharpening=1.8,
-        momentum=0.35,
-        size=1.9,
-        annealing=1.4,
-        noise=0.35,
-        quieting=3.1,
-        boldness_growth=0.75,
-        preconditioning=0.66,
-        gradient_floor=0.004,
-    ),
-    "l0": dict(minimal.BY_NORM["l0"]),
+    "l1": {},
+    "l2": {
+        "sharpening": 4.0,
+        "size": 5.0,
+        "annealing": 2.4,
+        "noise": 1.1,
+        "quieting": 6.5,
+        "boldness_growth": 0.4,
+        "preconditioning": 0.05,
+        "widening": 1.8,
+        "narrowing": 0.27,
+    },
+    "linf": {
+        "smoothing": 3.0,
+        "sharpening": 5.5,
+        "momentum": 0.45,
+        "size": 1.6,
+        "annealing": 1.45,
+        "noise": 1.9,
+        "boldness_growth": 0.3,
+        "preconditioning": 0.8,
+        "gradient_floor": 1e-5,
+        "widening": 0.0,
+    },
+    "l0": {"smoothing": 13.0, "sharpening": 1.0, "momentum": 0.4},
 }
 
 
 def settings_for(norm: Norm) -> Settings:
-    return Settings(**BY_NORM.get(norm.name, BY_NORM["l1"]))
+    return Settings(**BY_NORM.get(norm.name, {}))
