@@ -160,7 +160,7 @@ def _evaluate(arguments: argparse.Namespace) -> int:
     x, levels, (low, high) = data.x, arguments.levels, arguments.bounds
     if x.dtype == np.uint8:
         x, levels = low + (high - low) * x.astype(np.float32) / 255, 256 if levels is None else levels
-    budgets = defaultdict(list)
+    budgets: dict[str | cw.Norm, list[float]] = defaultdict(list)
     for norm, sizes in arguments.budget or ():
         budgets[norm] += sizes
     evaluation = cw.evaluate(

@@ -11,7 +11,7 @@ import numpy as np
 
 from cw_jax import norms
 
-VERSION = "0.4.0"
+VERSION = "0.5.0"
 BLACK_BOX = "a black box that gives "  # How `substitutions` begins if the model has no gradient at all.
 
 

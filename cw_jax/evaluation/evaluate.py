@@ -88,8 +88,8 @@ def evaluate(
     planned = [minimal(wanted[name]) for name in curve_names]
     planned += [within(wanted[name], next(filter(None, own), 0)) for name, own in fixed.items()]
     study, *_ = [Study.of(attack, model, x, labels, settings) for attack in (*planned, *attacks)]
-    classifier, x = study.setting.model, study.inputs.x
-    for argument, entries, count in (("class_names", class_names, classifier.classes), ("names", names, len(x))):
+    classifier, size = study.setting.model, len(study.inputs.x)
+    for argument, entries, count in (("class_names", class_names, classifier.classes), ("names", names, size)):
         if entries is not None and len(entries) != count:
             raise ValueError(f"{argument} has {len(entries)} entries, where {count} are needed.")
     source = None
@@ -129,7 +129,7 @@ def _attacked(
     challenge: Challenge, curve: bool, budgets: list[float], further: list[Attack], passes: int | None
 ) -> tuple[Result, list[Check]]:
     """One norm. Each budget, from the smallest, is tried on the inputs that still stand at it."""
-    study, norm, model, checks = challenge.study, challenge.norm, challenge.study.setting.model, []
+    study, norm, model = challenge.study, challenge.norm, challenge.study.setting.model
     curve_passes, budget_passes = (
         (steps if model.feedback == "gradients" else BLACK_BOX_STEPS) * model.draws.per_pass
         if passes is None

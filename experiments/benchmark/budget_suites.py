@@ -1,7 +1,9 @@
 """`cw.attacks.within` against AutoAttack, and on inputs that an exact solver fools and gradient attacks do not."""
 
 import dataclasses
+import itertools
 
+import jax
 import numpy as np
 
 import cw_jax as cw
@@ -52,9 +54,10 @@ def autoattack(bench):
 
 
 def hard_inputs(bench):
-    for passes in (2000, 20_000) if bench.models else ():
-        run = ours(cw.attacks.within("linf", 0.3, passes=passes), with_test_set(bench, "mnist_cnn_a_adv").take(HARD))
-        yield {"passes": passes, "fooled": np.isfinite(run.distance).sum(), "of": len(HARD), "spent": run.passes}
+    for passes, key in itertools.product((2000, 20_000), range(5)) if bench.models else ():
+        subject = with_test_set(bench, "mnist_cnn_a_adv").take(HARD)
+        run = ours(cw.attacks.within("linf", 0.3, passes=passes), subject, key=jax.random.key(key))
+        yield {"passes": str(passes), "key": key, "fooled": np.isfinite(run.distance).sum(), "spent": round(run.passes)}
 
 
 def with_test_set(bench, name):

@@ -1,4 +1,4 @@
-"""Retune the settings of `minimal`, by an evolution strategy on the logarithm of its distances.
+"""Retune the settings of `minimal` or `within`, by an evolution strategy on the logarithm of its distances.
 
 Each input is attacked twice, with opposite random changes to all the settings. The ratio of the two distances needs no
 reference, and every iteration draws new inputs. Copy the values that it prints into `settings.py`.
@@ -14,7 +14,8 @@ from pathlib import Path
 import numpy as np
 from scipy.special import expit, logit
 
-from cw_jax.attacks.minimal.settings import BY_NORM, Settings
+from cw_jax.attacks.minimal import settings as minimal
+from cw_jax.attacks.within import settings as within
 from experiments.benchmark import subjects
 from experiments.tuning.trials import Runner
 
@@ -27,8 +28,9 @@ PAIRS = {
     "cifar_cnn_a_adv": 8,
     "cifar_resnet20": 1,
 }
+ATTACKS = {"minimal": minimal, "within": within}
 FIRST_INPUT, INPUTS = 200, 300  # The benchmark's are earlier ones.
-SHARES = ["momentum", "preconditioning", "error_rate", "multiplier_decay", "measured", "tabu_decay"]
+SHARES = ["momentum", "preconditioning", "error_rate", "multiplier_decay", "measured", "tabu_decay", "narrowing"]
 FIXED = ("patience", "forced_growth")  # They matter only toward far classes of large models.
 SPREAD, RATE = 0.35, 0.06
 
@@ -36,10 +38,12 @@ SPREAD, RATE = 0.35, 0.06
 class Strategy:
     """A vector of the logarithms of the settings, or their log-odds if they are shares."""
 
-    def __init__(self, norms):
-        shared = {(None, name): value for name, value in dataclasses.asdict(Settings()).items()}
-        own = {(norm, name): value for norm in norms for name, value in BY_NORM[norm].items()}
-        free = {key: value for key, value in (shared | own).items() if key[1] not in FIXED}
+    def __init__(self, attack, norms):
+        self.attack = attack
+        shared = {(None, name): value for name, value in dataclasses.asdict(attack.Settings()).items()}
+        own = {(norm, name): value for norm in norms for name, value in attack.BY_NORM[norm].items()}
+        # A setting of 0 is switched off.
+        free = {key: value for key, value in (shared | own).items() if key[1] not in FIXED and value}
         self.keys, self.is_share = list(free), np.array([name in SHARES for _, name in free])
         self.vector = np.array([logit(value) if name in SHARES else np.log(value) for (_, name), value in free.items()])
 
@@ -47,11 +51,12 @@ class Strategy:
         return dict(zip(self.keys, np.where(self.is_share, expit(vector), np.exp(vector)).tolist(), strict=True))
 
     def applies(self, norm):
-        return np.array([owner == norm or owner is None and name not in BY_NORM[norm] for owner, name in self.keys])
+        own = self.attack.BY_NORM[norm]
+        return np.array([owner == norm or owner is None and name not in own for owner, name in self.keys])
 
     def settings(self, norm, vector):
         items = itertools.compress(self.values(vector).items(), self.applies(norm))
-        return Settings(**{name: value for (_, name), value in items})
+        return self.attack.Settings(**self.attack.BY_NORM[norm] | {name: value for (_, name), value in items})
 
 
 class Cell:
@@ -79,14 +84,16 @@ def main(argv=None):
     parser = argparse.ArgumentParser(prog="python -m experiments.tuning", description=__doc__)
     parser.add_argument("--models", type=Path, help="as for the benchmark; without it, only the bundled net is used")
     parser.add_argument("--data", type=Path, help="a folder holding cifar10.npz")
-    parser.add_argument("--norms", nargs="+", choices=BY_NORM, default=list(BY_NORM))
-    parser.add_argument("--budgets", type=int, nargs="+", default=[100, 100, 100, 300], help="taken in turn")
+    parser.add_argument("--attack", choices=ATTACKS, default="minimal")
+    parser.add_argument("--norms", nargs="+", choices=minimal.BY_NORM, default=list(minimal.BY_NORM))
+    parser.add_argument("--budgets", type=int, nargs="+", default=[100, 100, 100, 300], help="passes, taken in turn")
     parser.add_argument("--minutes", type=float, default=60, help="after the first iteration, which compiles")
     arguments = parser.parse_args(argv)
-    strategy, random, cells = Strategy(arguments.norms), np.random.default_rng(0), []
+    strategy, random, cells = Strategy(ATTACKS[arguments.attack], arguments.norms), np.random.default_rng(0), []
     for name, pairs in (PAIRS if arguments.models else {"mnist": 4}).items():
         subject = subjects.load(name, arguments.models, arguments.data).correct(INPUTS, FIRST_INPUT)
-        cells += [Cell(Runner(subject, *task), pairs) for task in itertools.product(arguments.norms, (False, True))]
+        tasks = itertools.product(arguments.norms, (False, True))
+        cells += [Cell(Runner(subject, *task, arguments.attack == "within"), pairs) for task in tasks]
 
     began, path = None, []
     for passes in itertools.cycle(arguments.budgets):

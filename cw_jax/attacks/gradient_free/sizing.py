@@ -32,9 +32,9 @@ def largest_share(holds: Callable[[jax.Array], jax.Array], halvings: int, dtype:
     return jax.lax.fori_loop(0, halvings, halve, (jnp.zeros((), dtype), jnp.ones((), dtype)))[0]
 
 
-def spacing(problem: FlatProblem) -> jax.Array | float:
+def spacing(problem: FlatProblem) -> jax.Array:
     """Between the levels of each feature, or 0 if there are none."""
-    return 0.0 if problem.setting.threat.intervals is None else _lattice(problem).spacing
+    return jnp.zeros((), problem.x.dtype) if problem.setting.threat.intervals is None else _lattice(problem).spacing
 
 
 def as_point(problem: FlatProblem, delta: jax.Array, rounding: jax.Array | float) -> jax.Array:

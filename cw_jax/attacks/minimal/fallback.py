@@ -72,7 +72,10 @@ class WithFallback(Method):
         descent = self.descent.replace(passes=state.descent_passes)
         point, rules = descent.ask(problem, state.descent)
         point = jnp.where(state.searching, self.search.ask(problem, state.search), point)
-        descended, probe, seen = descent.tell(problem, state.descent, *problem.replace(rules=rules).linearize(point))
+        tried, pull_back = problem.replace(rules=rules).linearize(point)
+        descended, probe, seen = descent.tell(problem, state.descent, tried, pull_back)
+        # A descent may keep a success to itself, which the search needs to see.
+        probe = select(state.searching, tried, probe)
         searched = where_needed(state.searching, lambda told: self.search.tell(problem, told, probe), state.search)
 
         # Of two twins, the loser's gradient says nothing about the one that will be followed.

@@ -30,7 +30,7 @@ class State(NamedTuple):
     candidates: Candidate
     effort: jax.Array  # The passes that each has had.
     earlier: jax.Array  # Its estimate before its last trial, or early in its first.
-    index: jax.Array  # Of the one that is running.
+    current: jax.Array  # The one that is running.
     leader: jax.Array  # The strongest rival at the last point.
     streak: jax.Array  # Successes in a row.
     trials: jax.Array
@@ -48,12 +48,13 @@ class Allocation(Descent):
         return cls(trials, passes, min(rivals, task.goal.rival_count(task.output_shape), MOST_CANDIDATES))
 
     def init(self, problem: Problem) -> State:
-        clean, count, dtype = problem.clean, self.rivals + self.twins - 1, problem.x.dtype
-        rivals = clean.goal.rivals(clean.logits, self.rivals)[jnp.maximum(jnp.arange(count) + 1 - self.twins, 0)]
+        clean, dtype, count = problem.clean, problem.x.dtype, max(self.rivals, tuned.LEAST_CANDIDATES) + self.twins - 1
+        numbers = jnp.maximum(jnp.arange(count) + 1 - self.twins, 0)
+        rivals = clean.goal.rivals(clean.logits, self.rivals)[numbers % self.rivals]
         unknown, zero = jnp.full(count, jnp.inf, dtype), jnp.int32(0)
         candidates = Candidate(
             rival=rivals,
-            repeat=jnp.zeros(count, bool),
+            repeat=numbers >= self.rivals,
             smoothing=jnp.ones(count, dtype),
             heat=jnp.ones(count, dtype),
             substituting=jnp.ones(count, bool),
@@ -72,7 +73,7 @@ class Allocation(Descent):
     ) -> tuple[State, Probe, Observation]:
         unbounded = jnp.full_like(probe.distance, jnp.inf)
         trial, probe, seen = self.trials.tell(problem, state.trial, probe, pull_back, unbounded, jnp.bool_(False))
-        unknown = jnp.isinf(state.earlier) & (jnp.arange(len(state.earlier)) == state.index)
+        unknown = jnp.isinf(state.earlier) & (jnp.arange(len(state.earlier)) == state.current)
         state = state._replace(
             earlier=jnp.where(unknown, trial.candidate.estimate, state.earlier),
             leader=problem.clean.goal.rivals(probe.logits, 1)[0],
@@ -88,7 +89,7 @@ class Allocation(Descent):
         return (self.twins > 1) & (state.trials <= self.twins)
 
     def next_round(self, problem: Problem, state: State, best: Probe) -> tuple[State, jax.Array]:
-        index, candidate = state.index, state.trial.candidate
+        index, candidate = state.current, state.trial.candidate
         # Among many classes, one that was not on the list may have overtaken this trial's own.
         unlisted = jnp.all(state.candidates.rival != state.leader)
         candidate = candidate._replace(rival=jnp.where(unlisted, state.leader, candidate.rival))
@@ -97,7 +98,7 @@ class Allocation(Descent):
         used = self._share_used(problem, state)
         polishes = (state.trial.step >= tuned.POLISHED) & (candidate.heat == 1)
         out_of_reach = (used.min() >= 1) & (state.spent >= tuned.LEAST_PASSES) & ~polishes
-        state = state._replace(index=jnp.where(polishes, index, jnp.argmin(used)).astype(jnp.int32))
+        state = state._replace(current=jnp.where(polishes, index, jnp.argmin(used)).astype(jnp.int32))
         polish = (polishes * tuned.POLISH_LENGTH * state.trial.step).astype(jnp.int32)
         return self._begin_trial(problem, state, polish), out_of_reach | (state.spent >= self.passes)
 
@@ -112,11 +113,13 @@ class Allocation(Descent):
 
     def _begin_trial(self, problem: Problem, state: State, polish: jax.Array) -> State:
         """`polish` is the length of a trial that only refines the last one, or else 0."""
-        index, estimates, effort = state.index, state.candidates.estimate, state.effort[state.index]
+        index, estimates, effort = state.current, state.candidates.estimate, state.effort[state.current]
         angle = (effort > 0) * GOLDEN_ANGLE * state.trials.astype(estimates.dtype)
         factor = self.trials.settings.smoothing_spread ** jnp.sin(angle)
+        # Smoothing would lead every random start to the same place, so every other one has none.
+        exact = (polish > 0) | state.candidates.repeat[index] & (index % 2 == 1)
         candidate = take(state.candidates, index)._replace(
-            smoothing=jnp.where(polish > 0, 0, factor),
+            smoothing=jnp.where(exact, 0, factor),
             heat=jnp.where(polish > 0, tuned.POLISH_HEAT * factor, 1),
             substituting=self.substitutes_for(index, estimates),
         )

@@ -36,7 +36,8 @@ class Ascents(Trials):
     ) -> chex.ArrayTree:
         if problem.norm.counts_pixels:
             return swaps.init(problem, candidate.delta)
-        return Iterate(candidate.delta, proximal.Moments.zero(candidate.delta))
+        scatter = (1 + self.settings.widening) * ratio(self.ball.radius(problem) * noise, problem.norm.distance(noise))
+        return Iterate(jnp.where(first & candidate.repeat, scatter, candidate.delta), proximal.Moments.zero(noise))
 
     def next_iterate(self, problem: FlatProblem, iterate: chex.ArrayTree, seen: Observation) -> chex.ArrayTree:  # type: ignore[override]
         settings, norm, delta = self.settings, problem.norm, iterate.delta

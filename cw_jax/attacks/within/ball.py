@@ -10,6 +10,7 @@ from cw_jax.attacks.flat import FlatProblem
 from cw_jax.attacks.gradient_free import sizing
 from cw_jax.attacks.minimal.line_search import Excess, first_sufficient
 from cw_jax.core.arithmetic import ratio
+from cw_jax.core.problem import Problem
 from cw_jax.core.threat import representable
 from cw_jax.norms import BUDGET_SLACK, Linf
 
@@ -19,7 +20,7 @@ HALVINGS = 9
 class Ball(struct.PyTreeNode):
     budget: float | jax.Array
 
-    def radius(self, problem: FlatProblem) -> jax.Array:
+    def radius(self, problem: Problem) -> jax.Array:
         radius = jnp.asarray(self.budget, problem.x.dtype)
         return jnp.floor(radius) if problem.norm.counts_pixels else radius
 

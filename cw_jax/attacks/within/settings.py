@@ -1,9 +1,10 @@
-"""Every tuned constant of `within`. `python -m experiments.tuning --attack within` retunes `BY_NORM`."""
+"""Every tuned constant of `within`. `python -m experiments.tuning --attack within` retunes `Settings`."""
 
 from cw_jax.attacks.minimal import settings as minimal
 from cw_jax.norms import Norm
 
 DEFAULT_PASSES = 2000
+LEAST_CANDIDATES = 6  # With fewer classes to aim for, some are also tried from random starts.
 FIRST_LENGTH = 6  # Of a class's first trial.
 GROWTH = 2  # Each later one takes this many times the passes that the class has had,
 LEAST_LONG_TRIALS = 8  # but this many must fit in `passes`.

@@ -62,7 +62,7 @@ def _panel(axes: Axes, models: Mapping[str, Findings], norm: str) -> None:
     if any(norm in findings.curves for findings in drawn.values()) or len(given) > MOST_TICKS:
         eight_bit = norm == "linf" and all(findings.eight_bit for findings in drawn.values())
         given = budgets.round_budgets(end, whole=norm == "l0", eight_bit=eight_bit)
-        axes.set_xlim(0, end)
+        axes.set_xlim(-DODGE * len(drawn) * end, end)
     axes.set_xticks(ticks := [tick for tick in given if tick <= end], list(map(budgets.as_text, ticks)))
     axes.set(xlabel=f"{norms.typeset(norm)} budget", ylabel="accuracy", ylim=(-0.02, 1.02))
     axes.yaxis.set_major_formatter(PercentFormatter(1))

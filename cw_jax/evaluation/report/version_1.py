@@ -19,7 +19,7 @@ TRUTH = {"true": "1", "false": "0"}
 def read(summary: dict[str, Any], results: dict[str, Result], table: Path) -> Findings:
     # A spreadsheet may have sorted the rows, and saved them with other separators.
     text = table.read_bytes().decode("utf-8-sig")
-    lines = csv.DictReader(io.StringIO(text, newline=""), delimiter=csv.Sniffer().sniff(text[:100], ",;\t").delimiter)
+    lines = csv.DictReader(io.StringIO(text, newline=""), delimiter=max(",;\t", key=text[:40].count))
     rows = sorted((row for row in lines if row["row"]), key=lambda row: int(row["row"]))
     by_norm = {norm: [row for row in rows if row["norm"] == norm] for norm in results}
     if any(len(own) != summary["inputs"] for own in by_norm.values()):
