@@ -57,6 +57,7 @@ def test_failures_stay_out_of_the_mean():
     assert row["success"] == 0.5 and row["distance"] == pytest.approx(0.2, rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_grid_resumes_and_grows(tmp_path):
     batches = []
     model = observed(two_classes(), batches.append)

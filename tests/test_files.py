@@ -56,6 +56,7 @@ def test_broken_and_future_files_are_refused(tmp_path):
         cw.load(path)
 
 
+@pytest.mark.slow
 def test_images_are_saved_only_from_a_lattice(tmp_path):
     x = np.full((1, 2, 2, 1), 128 / 255, np.float32)
     with pytest.raises(ValueError, match="levels=256"):

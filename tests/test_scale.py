@@ -136,6 +136,7 @@ def test_a_memory_map_is_never_held_in_memory(tmp_path):
 @pytest.mark.parametrize(
     "error", [ValueError("RESOURCE_EXHAUSTED: Out of memory"), RuntimeError("can't allocate memory")]
 )
+@pytest.mark.slow
 def test_memory_that_runs_out_later_is_freed_before_the_next_try(error, monkeypatch):
     (model, x), advance, held, slots = known.random_linear(0), programs.Programs.advance, [], []
 

@@ -44,6 +44,7 @@ def wide_dropout(x):
     return WideDropout().apply({}, x, rngs={"dropout": jax.random.key(0)})
 
 
+@pytest.mark.slow
 def test_dropout_with_a_fixed_key_is_refused_with_one_slot_too():
     x = np.repeat(X, 4, 0)
     with pytest.raises(ValueError, match="live dropout"):
@@ -158,6 +159,7 @@ def test_eot_gives_its_key_only_to_a_parameter_that_wants_one():
     assert cw.models.eot(lambda x, k=None: k)(x, key) is key and cw.models.eot(lambda *args: args[1])(x, key) is key
 
 
+@pytest.mark.slow
 def test_the_summary_points_at_a_c_that_is_too_low():
     assert "c may be too low" in repr(run(cw.attacks.l2(search=cw.search.fixed(1e-4)), T, X))
     assert_close_above(run(cw.attacks.l2(), T, X).distance, 0.2)

@@ -14,7 +14,7 @@ from cw_jax.evaluation.study import Study, merged, standing
 from cw_jax.norms import Norm
 
 LONGER_SAMPLE = 16
-SURVEY_PASSES, BLACK_BOX_SURVEY_PASSES = 100, 1000  # For `minimal`, as a check on a budget.
+SURVEY_STEPS = 100  # For `minimal`, as a check on a budget.
 MASKING = "This is gradient masking. Give the attack a smooth gradient with cw.models.bpda, and evaluate again."
 
 
@@ -48,7 +48,7 @@ class Challenge(NamedTuple):
         if not left:
             return result, [Check("still falling", SKIPPED, f"{norms.title(self.norm.name)}: no input stood.")]
         model, rows = self.study.setting.model, spread(left[budget := max(left)], LONGER_SAMPLE)
-        survey = (SURVEY_PASSES if model.feedback == "gradients" else BLACK_BOX_SURVEY_PASSES) * model.draws.per_pass
+        survey = passes if self._is_black_box else SURVEY_STEPS * model.draws.per_pass
         unbounded = self.study.attack(minimal(self.norm, passes=survey), rows, progress=False)
         closest, masking = self._without_gradients(unbounded, rows, survey)
         longer = self.study.attack(within(self.norm, budget, passes=3 * passes), rows, progress=False)
@@ -58,11 +58,8 @@ class Challenge(NamedTuple):
         finding = f"and the other checks fooled {fooled.sum()} of {len(rows)} inputs that had stood"
         falling = self._falling(fooled.mean() >= NOTABLE_SHARE, finding, passes)
         # An example outside the budget is no part of the answer.
-        return merged(result, closest.replace(distance=np.where(fooled, closest.distance, np.inf)), rows), [
-            self._failures(unbounded),
-            *masking,
-            falling,
-        ]
+        inside = closest.replace(distance=np.where(fooled, closest.distance, np.inf))
+        return merged(result, inside, rows), [self._failures(unbounded), *masking, falling]
 
     def _failures(self, result: Result) -> Check:
         remedy = "raise passes." if self._is_black_box else "try cw.models.bpda, or another objective through attacks=."

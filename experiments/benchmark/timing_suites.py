@@ -17,9 +17,10 @@ from cw_jax.norms import NAMES
 from experiments.benchmark import timing_models
 from experiments.benchmark.measure import CompileClock, timed
 
-PASSES = 100
+PASSES, BUDGET = 100, 0.1
 ATTACKS = {
     **{f"minimal-{norm}": cw.attacks.minimal(norm, passes=PASSES) for norm in NAMES},
+    "within-linf": cw.attacks.within("linf", BUDGET),
     **{name: build() for name, build in cli.ATTACKS.items()},
 }
 
@@ -34,13 +35,17 @@ def _direct(model, title, x, labels, folder):
 
 def _evaluate(model, title, x, labels, folder):
     further = [ATTACKS[title]] * (title in cli.ATTACKS)
-    cw.evaluate(_built(model), x, labels, ATTACKS[title].norm, passes=PASSES, attacks=further, progress=False)
+    asked = {"budgets": {"linf": BUDGET}} if "within" in title else {"norms": ATTACKS[title].norm, "passes": PASSES}
+    cw.evaluate(_built(model), x, labels, **asked, attacks=further, progress=False)
 
 
 def _command(model, title, x, labels, folder):
     np.savez(folder / "data.npz", x=x, y=labels)
     command = [sys.executable, "-m", "cw_jax", "evaluate", "--model", f"{timing_models.__name__}:{model}"]
-    command += ["--data", folder / "data.npz", "--count", len(x), "--norm", ATTACKS[title].norm, "--passes", PASSES]
+    command += ["--data", folder / "data.npz", "--count", len(x)]
+    command += (
+        ["--budget", f"linf={BUDGET}"] if "within" in title else ["--norm", ATTACKS[title].norm, "--passes", PASSES]
+    )
     command += ["--out", folder / "report", "--overwrite", *["--attack", title] * (title in cli.ATTACKS)]
     done = subprocess.run(
         list(map(str, command)), capture_output=True, env=os.environ | {"XDG_CACHE_HOME": str(folder)}

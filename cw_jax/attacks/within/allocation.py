@@ -33,7 +33,7 @@ class State(NamedTuple):
     current: jax.Array  # The one that is running.
     leader: jax.Array  # The strongest rival at the last point.
     streak: jax.Array  # Successes in a row.
-    trials: jax.Array
+    trial_count: jax.Array
     spent: jax.Array
     trial: chex.ArrayTree  # A `Trial`, or None between two.
 
@@ -86,7 +86,7 @@ class Allocation(Descent):
         return state, probe._replace(distance=jnp.where(proven, probe.distance, jnp.inf)), seen
 
     def runs_twin(self, state: State) -> jax.Array:
-        return (self.twins > 1) & (state.trials <= self.twins)
+        return (self.twins > 1) & (state.trial_count <= self.twins)
 
     def next_round(self, problem: Problem, state: State, best: Probe) -> tuple[State, jax.Array]:
         index, candidate = state.current, state.trial.candidate
@@ -114,7 +114,7 @@ class Allocation(Descent):
     def _begin_trial(self, problem: Problem, state: State, polish: jax.Array) -> State:
         """`polish` is the length of a trial that only refines the last one, or else 0."""
         index, estimates, effort = state.current, state.candidates.estimate, state.effort[state.current]
-        angle = (effort > 0) * GOLDEN_ANGLE * state.trials.astype(estimates.dtype)
+        angle = (effort > 0) * GOLDEN_ANGLE * state.trial_count.astype(estimates.dtype)
         factor = self.trials.settings.smoothing_spread ** jnp.sin(angle)
         # Smoothing would lead every random start to the same place, so every other one has none.
         exact = (polish > 0) | state.candidates.repeat[index] & (index % 2 == 1)
@@ -128,6 +128,6 @@ class Allocation(Descent):
         start = unchanged(problem.setting, problem.clean)
         return state._replace(
             earlier=jnp.where(polish > 0, state.earlier, state.earlier.at[index].set(candidate.estimate)),
-            trials=state.trials + 1,
+            trial_count=state.trial_count + 1,
             trial=self.trials.begin(problem, candidate, jnp.bool_(True), effort == 0, length.astype(jnp.int32), start),
         )
