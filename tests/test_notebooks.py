@@ -59,9 +59,9 @@ def test_every_notebook_starts_with_the_same_install_cell():
     ("plugins", "extras"),
     [
         ([], []),
-        (["libtpu"], ["jax[tpu]>=0.10"]),
-        (["jax-cuda12-plugin", "jax-cuda12-pjrt"], ["jax[cuda12]>=0.10"]),
-        (["jax-cuda13-plugin", "jax-cuda13-pjrt"], ["jax[cuda13]>=0.10"]),
+        (["libtpu"], ["jax[tpu]>=0.11.2"]),
+        (["jax-cuda12-plugin", "jax-cuda12-pjrt"], ["jax[cuda12]>=0.11.2"]),
+        (["jax-cuda13-plugin", "jax-cuda13-pjrt"], ["jax[cuda13]>=0.11.2"]),
     ],
 )
 def test_the_installed_plugin_is_upgraded_with_jax(plugins, extras, tmp_path):
@@ -78,7 +78,7 @@ def test_only_imported_packages_are_pinned(tmp_path):
     assert sorted(asked["pins"]) == ["numpy==2.1.3", "pillow==11.3.0"]
 
 
-@pytest.mark.parametrize("version", ["0.7.2", "0.9.2", "0.10.0", "0.11.2"])
+@pytest.mark.parametrize("version", ["0.7.2", "0.10.2", "0.11.1", "0.11.2"])
 def test_an_imported_jax_is_kept_if_we_allow_it_and_otherwise_needs_a_restart(version, tmp_path):
     add_package(tmp_path, "jax", version)
     errors, asked = run_install_cell(tmp_path, imported="jax")

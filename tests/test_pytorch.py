@@ -19,6 +19,8 @@ from tests.known import BASELINES, X, assert_close_above, compilations, run, thr
 
 torch = pytest.importorskip("torch")
 nn, functional = torch.nn, torch.nn.functional
+# PyTorch 2.16 has no public way to make TorchScript, but users of older versions have such modules.
+script, jit_trace, freeze = torch.jit._script.script, torch.jit._trace.trace, torch.jit._freeze.freeze
 ATTACK = cw.attacks.minimal("l2", passes=100)
 SLOPE = [[4, 2, 2, 1]]  # Of logit 1.
 pytestmark = pytest.mark.filterwarnings(
@@ -172,8 +174,8 @@ ROUNDING = {
     "bfloat16": (lambda: linear().bfloat16(), 7),
     "autocast": (lambda: Custom(inner_autocast), 7),
     "cast": (lambda: nn.Sequential(Halved(), linear()), 10),
-    "scripted cast": (lambda: torch.jit.script(nn.Sequential(Halved(), linear())), 10),
-    "frozen bfloat16": (lambda: torch.jit.freeze(torch.jit.script(linear().bfloat16().eval())), 7),
+    "scripted cast": (lambda: script(nn.Sequential(Halved(), linear())), 10),
+    "frozen bfloat16": (lambda: freeze(script(linear().bfloat16().eval())), 7),
     "only stored in half": (lambda: Custom(lambda self, x: self.net(x) @ self.w.T.float(), w=torch.eye(3).half()), 23),
 }
 
@@ -297,10 +299,10 @@ TRAINING = {
     "instance norm": instance_norm,
     "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(linear()),
     "replaced buffer": lambda: Custom(moving_mean, mean=torch.zeros(4)),
-    "scripted batch norm": lambda: torch.jit.script(nn.Sequential(nn.BatchNorm1d(4), linear())),
-    "scripted subclass": lambda: torch.jit.script(nn.Sequential(Normalise(4), linear())),
-    "scripted instance norm": lambda: torch.jit.script(instance_norm()),
-    "scripted dropout": lambda: torch.jit.script(nn.Sequential(nn.Dropout(), linear())),
+    "scripted batch norm": lambda: script(nn.Sequential(nn.BatchNorm1d(4), linear())),
+    "scripted subclass": lambda: script(nn.Sequential(Normalise(4), linear())),
+    "scripted instance norm": lambda: script(instance_norm()),
+    "scripted dropout": lambda: script(nn.Sequential(nn.Dropout(), linear())),
 }
 
 
@@ -315,7 +317,7 @@ def test_training_mode_is_refused_untouched(name):
 
 
 def test_training_mode_fixed_by_tracing_is_refused_untouched():
-    net = torch.jit.trace(nn.BatchNorm1d(4), torch.rand(2, 4), check_trace=False).eval()
+    net = jit_trace(nn.BatchNorm1d(4), torch.rand(2, 4), check_trace=False).eval()
     before = state(net)
     with pytest.raises(ValueError, match="torch.jit.trace"):
         cw.models.from_torch(net)(X)
@@ -347,10 +349,8 @@ def test_tracing_changes_nothing_and_refuses_only_what_depends_on_the_mode():
 
 ODD = {
     "in place": lambda: Custom(lambda self, x: self.net(x.sub_(0.25).add_(0.25))),
-    "frozen": lambda: torch.jit.freeze(torch.jit.script(linear().eval())),
-    "frozen trace": lambda: torch.jit.freeze(
-        torch.jit.trace(Custom(lambda s, x: s.net(x * 1.0)).eval(), torch.tensor(X))
-    ),
+    "frozen": lambda: freeze(script(linear().eval())),
+    "frozen trace": lambda: freeze(jit_trace(Custom(lambda s, x: s.net(x * 1.0)).eval(), torch.tensor(X))),
     "squeezed logits": lambda: Custom(lambda self, x: self.net(x).squeeze()),
     "squeezed lone logit": lambda: Custom(lambda self, x: self.net(x)[:, 1].squeeze()),
     "squeezed features": lambda: Custom(lambda self, x: self.net(x[..., None].squeeze()).log_softmax(1)),
@@ -463,7 +463,7 @@ PROBABILITIES = {
 @pytest.mark.slow
 def test_saturated_probabilities_give_the_distance_of_the_logits(name):
     module = Custom(lambda self, x: PROBABILITIES[name](1000 * self.net(x))).eval()
-    model = cw.models.from_torch(torch.jit.trace(module, torch.tensor(X)) if name == "sigmoid" else module)
+    model = cw.models.from_torch(jit_trace(module, torch.tensor(X)) if name == "sigmoid" else module)
     result = run(BASELINES["deepfool"], model, X, [0])
     assert_close_above(result.distance, 0.2, 0.06 if name == "bfloat16" else 0.03)
     assert "logits recovered" in result.record.substitutions

@@ -2,15 +2,13 @@
 
 import numbers
 from collections.abc import Collection
-from typing import Any, TypeVar
+from typing import Any
 
 import chex
 import jax
 import numpy as np
 
 from cw_jax._jaxpr.context import is_traced
-
-Value = TypeVar("Value")
 
 
 def require_count(name: str, value: Any, least: int = 1) -> Any:
@@ -49,7 +47,7 @@ def require_whole_budget(budget: Any) -> None:
         )
 
 
-def require_choice(name: str, value: Value, choices: Collection[Value]) -> Value:
+def require_choice[Value](name: str, value: Value, choices: Collection[Value]) -> Value:
     if value not in tuple(choices):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
     return value

@@ -1,12 +1,9 @@
 """Small helpers on arrays and pytrees."""
 
 import math
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-
-Tree = TypeVar("Tree")
 
 
 def ratio(numerator: jax.Array, denominator: jax.Array, otherwise: jax.Array | float = 0.0) -> jax.Array:
@@ -18,12 +15,12 @@ def finite_part(values: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(values), values, 0)
 
 
-def select(condition: jax.Array, chosen: Tree, otherwise: Tree) -> Tree:
+def select[Tree](condition: jax.Array, chosen: Tree, otherwise: Tree) -> Tree:
     """`jnp.where` over a pytree, for a scalar condition."""
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), chosen, otherwise)
 
 
-def take(tree: Tree, index: object) -> Tree:
+def take[Tree](tree: Tree, index: object) -> Tree:
     """These rows of every array in a pytree."""
     return jax.tree.map(lambda leaf: leaf[index], tree)
 

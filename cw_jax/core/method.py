@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from cw_jax.core.arithmetic import Tree, select
+from cw_jax.core.arithmetic import select
 from cw_jax.core.problem import Probe, Problem
 from cw_jax.goals import Goal
 from cw_jax.models.classifier import Classifier
@@ -107,7 +107,7 @@ class Method(struct.PyTreeNode):
         return 1
 
 
-def where_needed(needed: jax.Array, update: Callable[[Tree], Tree], state: Tree) -> Tree:
+def where_needed[Tree](needed: jax.Array, update: Callable[[Tree], Tree], state: Tree) -> Tree:
     """For `Method.step`: `update(state)` if `needed`, else `state`. It costs nothing when no slot needs it."""
     anywhere = jax.lax.psum(needed.astype(jnp.int32), SLOTS) > 0
     return jax.lax.cond(anywhere, lambda state: select(needed, update(state), state), lambda state: state, state)

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 
 from cw_jax._jaxpr import cpu
-from cw_jax.core.arithmetic import Tree
 from cw_jax.core.clean import Clean
 from cw_jax.core.problem import Probe
 
@@ -35,7 +34,9 @@ class Row(NamedTuple):
     finite: jax.Array
 
 
-def in_blocks(function: Callable[..., Tree], args: tuple[chex.ArrayTree, ...], size: int, count: jax.Array) -> Tree:
+def in_blocks[Tree](
+    function: Callable[..., Tree], args: tuple[chex.ArrayTree, ...], size: int, count: jax.Array
+) -> Tree:
     """Apply `function` to `size` rows at a time, which bounds memory. Blocks of padding give zeros."""
     apply = jax.jit(lambda block: cpu.tuned(lambda: function(*block), hot=False))
     blocks = jax.tree.map(lambda leaf: leaf.reshape(len(leaf) // size, size, *leaf.shape[1:]), args)

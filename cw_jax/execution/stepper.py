@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cw_jax.core.arithmetic import Tree, take
+from cw_jax.core.arithmetic import take
 from cw_jax.core.result import Result
 from cw_jax.core.rows import Row
 from cw_jax.execution.call import Call, with_originals
@@ -77,6 +77,6 @@ def solve(call: Call) -> Result:
     return stepper.result(stepper.step(stepper.init(), UNLIMITED))
 
 
-def _constant(tree: Tree) -> Tree:
+def _constant[Tree](tree: Tree) -> Tree:
     """A result is a constant to whatever differentiates through it, as in adversarial training."""
     return jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if isinstance(leaf, jax.Array) else leaf, tree)

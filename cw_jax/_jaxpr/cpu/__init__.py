@@ -6,7 +6,7 @@ pass of a plain Flax model over ten times slower than PyTorch's. `tuned` swaps t
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn, Primitive, primitives
@@ -15,8 +15,6 @@ from cw_jax._jaxpr import jaxprs
 from cw_jax._jaxpr.cpu.convolution import convolution
 from cw_jax._jaxpr.cpu.pooling import max_pool_gradient
 from cw_jax._jaxpr.cpu.storing import joined_gradients
-
-Output = TypeVar("Output")
 
 REPLACEMENTS_KEPT = 512
 FASTEST_TO_RUN = {
@@ -29,7 +27,7 @@ FASTEST_TO_COMPILE = {
 }
 
 
-def tuned(function: Callable[[], Output], *, hot: bool = True) -> Output:
+def tuned[Output](function: Callable[[], Output], *, hot: bool = True) -> Output:
     """The value of `function()`, computed faster when lowered for a CPU and unchanged on accelerators.
 
     Code that is not `hot` runs too seldom to repay the compile time of the fastest forms.
