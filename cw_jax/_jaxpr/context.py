@@ -47,8 +47,5 @@ def settings_for_threads() -> Callable[[], object]:
 
 
 def compiler_options(platform: str) -> dict[str, int | bool]:
-    if platform != "cpu":
-        return {}
-    # XLA leaves AVX-512 off unless asked. Its older emitters, gone in jax 0.11, halve the compile time.
-    older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-    return {"xla_cpu_prefer_vector_width": 512, **older}
+    # XLA leaves AVX-512 off unless asked.
+    return {"xla_cpu_prefer_vector_width": 512} if platform == "cpu" else {}
