@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from cw_jax.evaluation.table import Table
     from cw_jax.evaluation.transfer import transfer
     from cw_jax.files.data import load_data
+    from cw_jax.files.models import load_model
     from cw_jax.files.png import save_images
 
 # These need matplotlib, Pillow, tabulate or NNX, which are slow to import.
@@ -39,6 +40,7 @@ _ON_FIRST_USE = {
     "Evaluation": "evaluation.evaluation",
     "evaluate": "evaluation.evaluate",
     "load_data": "files.data",
+    "load_model": "files.models",
     "plots": "plots",
     "save_images": "files.png",
     "zoo": "zoo",
@@ -47,8 +49,8 @@ _ON_FIRST_USE = {
 __all__ = [
     "Ablation", "Attack", "Cases", "Comparison", "Evaluation", "Goal", "Method", "Norm", "Probe", "Problem", "Result",
     "Status", "Stepper", "Table", "__version__", "ablate", "attacks", "baselines", "compare", "constraints", "evaluate",
-    "load", "load_data", "models", "norms", "objectives", "plots", "run", "save", "save_images", "search",
-    "target_cases", "transfer", "zoo",
+    "load", "load_data", "load_model", "models", "norms", "objectives", "plots", "run", "save", "save_images",
+    "search", "target_cases", "transfer", "zoo",
 ]  # fmt: skip
 
 

@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -21,7 +22,7 @@ import platformdirs
 import cw_jax as cw
 from cw_jax.core.arguments import require_budget
 from cw_jax.files import atomic, paths
-from cw_jax.models.batch import Model
+from cw_jax.files.models import HUB
 from cw_jax.models.black_box import BlackBox
 from cw_jax.norms import NAMES
 
@@ -53,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if getattr(arguments, "traceback", False):
             raise
         kind = "" if isinstance(error, ValueError | OSError | ImportError) else f"{type(error).__name__}: "
-        _print_line("error", f"{kind}{error}")
+        _print_line("error", " ".join([f"{kind}{error}", *getattr(error, "__notes__", ())]))
         return FAILED
 
 
@@ -84,10 +85,15 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--model",
         required=True,
-        metavar="MODULE:FUNCTION",
-        help="takes no arguments and returns the model, or is a black_box",
+        help="hf:NAME from the Hugging Face hub; a .keras or .onnx file; or MODULE:FUNCTION, which takes no arguments "
+        "and returns the model, or is a black_box",
     )
-    add("--data", required=True, help="an .npz file, a folder with a subfolder for each class, or a TFDS name")
+    add(
+        "--data",
+        required=True,
+        help="an .npz, .npy or .csv file; a folder of images, with subfolders or labels.csv; or a TFDS name",
+    )
+    add("--labels", help="for a folder, a CSV file of labels; for an .npy file, another; for a table, their column")
     add("--out", required=True, type=paths.expand, metavar="DIR", help="the folder to write to")
     add(
         "--norm",
@@ -114,7 +120,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--split", default="test", help="of a TFDS data set or an .npz (default: test)")
     add("--classes", metavar="FILE", help="class names in the order of the model's outputs, one on each line")
     add("--size", type=int, help="scale and centre-crop images to this square")
-    add("--channels-first", action="store_true", help="turn NHWC images into NCHW, as PyTorch models expect")
+    add("--channels-first", action="store_true", help="turn NHWC images into NCHW; a bare PyTorch module gets that")
     bounds = "the range of the model's input (default: 0 1); uint8 data is scaled to it, other data used as stored"
     add("--bounds", nargs=2, type=float, default=(0.0, 1.0), metavar=("LOW", "HIGH"), help=bounds)
     add("--levels", type=int, help="values that an input can take; 0 for any (default: 256 for uint8 data, else 0)")
@@ -154,42 +160,44 @@ def _evaluate(arguments: argparse.Namespace) -> int:
     atomic.require_writable(arguments.out)
     # Building the model first lets its module register a TensorFlow Dataset of its own.
     model = _build(arguments.model)
+    is_hub, is_file = arguments.model.startswith(HUB), paths.expand(arguments.data).is_file()
     data = cw.load_data(
-        arguments.data, split=arguments.split, count=arguments.count, size=arguments.size, classes=arguments.classes
+        arguments.data,
+        split=arguments.split,
+        count=arguments.count,
+        size=arguments.size or (model.crop if is_hub and not is_file else None),
+        classes=arguments.classes or (model.class_names if is_hub else None),
+        labels=arguments.labels,
     )
-    x, levels, (low, high) = data.x, arguments.levels, arguments.bounds
-    if x.dtype == np.uint8:
-        x, levels = low + (high - low) * x.astype(np.float32) / 255, 256 if levels is None else levels
+    if arguments.channels_first:
+        data = data._replace(x=np.moveaxis(data.x, -1, 1))
     budgets: dict[str | cw.Norm, list[float]] = defaultdict(list)
     for norm, sizes in arguments.budget or ():
         budgets[norm] += sizes
     evaluation = cw.evaluate(
         model,
-        np.moveaxis(x, -1, 1) if arguments.channels_first else x,
-        data.labels,
-        arguments.norm,
+        data,
+        norms=arguments.norm,
         budgets=budgets,
         passes=arguments.passes,
         attacks=[ATTACKS[name]() for name in arguments.attack or ()],
-        class_names=data.class_names,
-        names=data.names,
         model_name=arguments.model,
         data_name=arguments.data,
-        bounds=(low, high),
-        levels=levels or None,
+        bounds=tuple(arguments.bounds),
         key=jax.random.key(arguments.seed),
         checkpoint=arguments.checkpoint,
         progress=not arguments.quiet,
+        **({} if arguments.levels is None else {"levels": arguments.levels or None}),
     )
     evaluation.save(arguments.out, overwrite=arguments.overwrite)
     print(f"{evaluation}\nWrote {arguments.out / 'report.html'}")
     return WARNED if evaluation.warnings else 0
 
 
-def _build(name: str) -> Model:
+def _build(name: str) -> Any:
     module, _, function = name.rpartition(":")
-    if not module or not function:
-        raise ValueError(f"--model must look like my_module:build; got {name!r}.")
+    if name.startswith(HUB) or not module or not function.isidentifier():
+        return cw.load_model(name)
     if module.endswith(".py"):
         if not (path := paths.expand(module)).is_file():
             raise paths.not_found(path)

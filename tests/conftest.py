@@ -7,6 +7,7 @@ import cw_jax as cw
 
 # Several test processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("KERAS_BACKEND", "jax")
 # The tests compile hundreds of programs and run each for milliseconds. XLA's older code generators for
 # the CPU take a third of the time to do so. With XLA_FLAGS="", the tests use the default ones.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true")

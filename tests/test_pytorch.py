@@ -1,4 +1,4 @@
-"""PyTorch modules through `cw.models.from_torch`."""
+"""PyTorch modules that run in PyTorch, behind a callback."""
 
 import gc
 import time
@@ -14,7 +14,7 @@ import cw_jax as cw
 from cw_jax._jaxpr import jaxprs
 from cw_jax._jaxpr.tracing import trace
 from cw_jax.core.record import describe_plainly
-from cw_jax.models.sample_input import SAMPLE_INPUT
+from cw_jax.models.tracing_context import Tracing, during
 from tests.known import BASELINES, X, assert_close_above, compilations, run, three_classes
 
 torch = pytest.importorskip("torch")
@@ -24,7 +24,7 @@ script, jit_trace, freeze = torch.jit._script.script, torch.jit._trace.trace, to
 ATTACK = cw.attacks.minimal("l2", passes=100)
 SLOPE = [[4, 2, 2, 1]]  # Of logit 1.
 pytestmark = pytest.mark.filterwarnings(
-    "ignore::DeprecationWarning", "ignore:.*quantize.*deprecated", "ignore:Converting a tensor"
+    "ignore::DeprecationWarning", "ignore:.*quantize.*deprecated", "ignore:Converting a tensor", "ignore:`torch.jit"
 )
 
 
@@ -41,12 +41,16 @@ class Custom(nn.Module):
         return self.function(self, x)
 
 
+def called_back(module):
+    return cw.models.from_torch(module, translate=False)
+
+
 def slope(model, x=X):
     return jax.grad(lambda x: model(x)[:, 1].sum())(x)
 
 
 def declared_bits(module, x=X):
-    equations = jaxprs.equations(jax.make_jaxpr(cw.models.from_torch(module))(x))
+    equations = jaxprs.equations(jax.make_jaxpr(called_back(module))(x))
     (bits,) = (eqn.params["mantissa_bits"] for eqn in equations if eqn.primitive.name == "reduce_precision")
     return bits
 
@@ -72,23 +76,23 @@ def test_values_and_gradients_match_pytorch_on_nchw():
     net = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.Tanh(), torch.nn.Flatten(), torch.nn.Linear(36, 5))
     x = torch.rand(2, 3, 5, 5, requires_grad=True)
     net(x).square().sum().backward()
-    gradient = jax.grad(lambda x: (cw.models.from_torch(net)(x) ** 2).sum())(x.detach().numpy())
+    gradient = jax.grad(lambda x: (called_back(net)(x) ** 2).sum())(x.detach().numpy())
     np.testing.assert_allclose(gradient, x.grad, atol=1e-6)
 
 
 def test_one_forward_pass_for_each_gradient(module):
     rows = []
     module.register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
-    result = run(ATTACK, cw.models.from_torch(module), np.repeat(X, 8, 0))
+    result = run(ATTACK, called_back(module), np.repeat(X, 8, 0))
     assert_close_above(result.distance, 0.2)
     assert sum(rows) < 1.1 * result.passes.sum() and module.weight.grad is None
 
 
 def test_new_weights_are_used_without_compiling(module):
-    run(ATTACK, cw.models.from_torch(module), X)
+    run(ATTACK, called_back(module), X)
     module.bias.data[1] += 0.5
     with compilations() as seen:
-        result = run(ATTACK, cw.models.from_torch(module), X)
+        result = run(ATTACK, called_back(module), X)
     assert seen == []
     assert_close_above(result.distance, 0.1)
 
@@ -97,7 +101,7 @@ def test_new_weights_are_used_without_compiling(module):
 @pytest.mark.slow
 def test_attacks_that_take_several_gradients_or_none(module, name, minimum):
     assert_close_above(
-        run(BASELINES[name], cw.models.from_torch(module), X, targets=None if name != "fgs" else 1).distance,
+        run(BASELINES[name], called_back(module), X, targets=None if name != "fgs" else 1).distance,
         minimum,
         0.03,
     )
@@ -105,15 +109,15 @@ def test_attacks_that_take_several_gradients_or_none(module, name, minimum):
 
 @pytest.mark.slow
 def test_a_checkpoint_notices_new_weights(module, tmp_path):
-    first, again = (run(ATTACK, cw.models.from_torch(module), X, checkpoint=tmp_path) for _ in range(2))
+    first, again = (run(ATTACK, called_back(module), X, checkpoint=tmp_path) for _ in range(2))
     assert np.array_equal(first.x, again.x)
     module.bias.data[1] -= 0.1
     with pytest.raises(ValueError, match="differs in its model"):
-        run(ATTACK, cw.models.from_torch(module), X, checkpoint=tmp_path)
+        run(ATTACK, called_back(module), X, checkpoint=tmp_path)
 
 
 def test_what_a_checkpoint_digests_does_not_depend_on_the_module_object():
-    first, second = (trace(cw.models.from_torch(net), X).program.fingerprint for net in (linear(), linear()))
+    first, second = (trace(called_back(net), X).program.fingerprint for net in (linear(), linear()))
     assert first != second and describe_plainly(first) == describe_plainly(second)
 
 
@@ -127,15 +131,15 @@ def test_successes_hold_under_the_callers_autocast():
     x, dtypes = torch.rand(8, 4).numpy(), set()
     net.register_forward_hook(lambda _, args, output: dtypes.add(output.dtype))
     with torch.autocast("cpu"):
-        result = run(ATTACK, cw.models.from_torch(net), x)
+        result = run(ATTACK, called_back(net), x)
         assert result.success.all() and np.all(net(torch.tensor(result.x)).argmax(1).numpy() != result.label)
         with compilations() as seen:
-            run(ATTACK, cw.models.from_torch(net), x)
+            run(ATTACK, called_back(net), x)
     assert seen == [] and dtypes == {torch.bfloat16}
 
 
 def test_each_autocast_state_has_its_own_program(module):
-    model, x = cw.models.from_torch(module), X + np.float32(0.0123)
+    model, x = called_back(module), X + np.float32(0.0123)
     for dtype in (None, torch.bfloat16, torch.float16, None):
         with torch.autocast("cpu", dtype, enabled=dtype is not None):
             logits = jax.jit(lambda traced: traced(x))(trace(model, x))
@@ -144,7 +148,7 @@ def test_each_autocast_state_has_its_own_program(module):
 
 def test_the_callers_autocast_block_can_still_train(module):
     with torch.autocast("cpu"):
-        cw.models.from_torch(module)(X).block_until_ready()
+        called_back(module)(X).block_until_ready()
         module(torch.tensor(X)).sum().backward()
     np.testing.assert_array_equal(module.weight.grad, np.full((3, 4), 0.5))
 
@@ -153,8 +157,8 @@ def test_the_callers_autocast_block_can_still_train(module):
 @pytest.mark.slow
 def test_the_caller_may_have_gradients_off(module, mode):
     with mode():
-        np.testing.assert_array_equal(slope(cw.models.from_torch(module)), SLOPE)
-        assert_close_above(run(ATTACK, cw.models.from_torch(linear()), X).distance, 0.2)
+        np.testing.assert_array_equal(slope(called_back(module)), SLOPE)
+        assert_close_above(run(ATTACK, called_back(linear()), X).distance, 0.2)
         assert not torch.is_grad_enabled()
 
 
@@ -202,8 +206,8 @@ def test_tf32_is_declared_only_where_allowed(monkeypatch):
 def test_float64_is_kept(module):
     x = X.astype(np.float64) + 1e-12
     with jax.enable_x64(True):
-        assert declared_bits(module, x) == 23 and slope(cw.models.from_torch(module), x).dtype == np.float64
-        model = cw.models.from_torch(module.double())
+        assert declared_bits(module, x) == 23 and slope(called_back(module), x).dtype == np.float64
+        model = called_back(module.double())
         assert declared_bits(module, x) == 52
         np.testing.assert_allclose(model(x), module(torch.tensor(x)).detach(), rtol=1e-15)
         result = run(ATTACK, model, x)
@@ -245,10 +249,10 @@ NO_GRADIENT = {
 def test_a_missing_gradient_is_an_error_only_when_asked_for(module, name):
     build, cause = NO_GRADIENT[name]
     net = build()
-    model = cw.models.from_torch(net)
+    model = called_back(net)
     with torch.no_grad():
         np.testing.assert_array_equal(model(X), net(torch.tensor(X)))
-    np.testing.assert_array_equal(slope(cw.models.bpda(model, cw.models.from_torch(module))), SLOPE)
+    np.testing.assert_array_equal(slope(cw.models.bpda(model, called_back(module))), SLOPE)
     for ask in (slope, lambda m: run(ATTACK, m, X), lambda m: ATTACK(m, X), lambda m: cw.evaluate(m, X, [0])):
         with pytest.raises(ValueError, match=f"{cause}.*cw.models.bpda"):
             ask(model)
@@ -258,20 +262,20 @@ def test_a_missing_gradient_is_an_error_only_when_asked_for(module, name):
 @pytest.mark.slow
 def test_int8_is_attacked_with_a_float_gradient(module, build):
     net = build()
-    result = run(ATTACK, cw.models.bpda(cw.models.from_torch(net), cw.models.from_torch(module)), X)
+    result = run(ATTACK, cw.models.bpda(called_back(net), called_back(module)), X)
     assert result.success.all() and net(torch.tensor(result.x)).argmax() == 1
     assert result.distance == pytest.approx(0.2, rel=0.15)
 
 
 def test_a_detector_that_says_yes_or_no_needs_no_gradient():
-    detector = cw.models.from_torch(NO_GRADIENT["NumPy, undetached"][0]())
+    detector = called_back(NO_GRADIENT["NumPy, undetached"][0]())
     model = cw.models.guarded(three_classes(), lambda x, logits: detector(x)[:, 1] < 5)
     assert_close_above(run(ATTACK, model, X).distance, 0.2)
 
 
 def test_a_straight_through_gradient_is_used():
     net = Custom(lambda self, x: self.net(x + (x.round() - x).detach()))
-    np.testing.assert_array_equal(slope(cw.models.from_torch(net)), SLOPE)
+    np.testing.assert_array_equal(slope(called_back(net)), SLOPE)
 
 
 # Training mode.
@@ -311,23 +315,23 @@ def test_training_mode_is_refused_untouched(name):
     net = TRAINING[name]()
     before = state(net)
     with pytest.raises(ValueError, match=r"training mode.*eval\(\)"):
-        run(ATTACK, cw.models.from_torch(net), X)
+        run(ATTACK, called_back(net), X)
     assert state(net) == before
-    np.testing.assert_allclose(cw.models.from_torch(net.eval())(X), net(torch.tensor(X)).detach(), atol=1e-6)
+    np.testing.assert_allclose(called_back(net.eval())(X), net(torch.tensor(X)).detach(), atol=1e-6)
 
 
 def test_training_mode_fixed_by_tracing_is_refused_untouched():
     net = jit_trace(nn.BatchNorm1d(4), torch.rand(2, 4), check_trace=False).eval()
     before = state(net)
     with pytest.raises(ValueError, match="torch.jit.trace"):
-        cw.models.from_torch(net)(X)
+        called_back(net)(X)
     assert state(net) == before
 
 
 def test_lazy_layers_are_refused_untouched():
     net = nn.LazyLinear(3)
     with pytest.raises(ValueError, match="lazy"):
-        cw.models.from_torch(net)(X)
+        called_back(net)(X)
     assert net.has_uninitialized_params()
 
 
@@ -341,7 +345,7 @@ def count_calls(self, x):
 def test_tracing_changes_nothing_and_refuses_only_what_depends_on_the_mode():
     net = nn.Sequential(nn.Dropout(0), Custom(count_calls, calls=torch.zeros(())))
     before = state(net)
-    assert jax.eval_shape(lambda x: slope(cw.models.from_torch(net), x), X).shape == X.shape
+    assert jax.eval_shape(lambda x: slope(called_back(net), x), X).shape == X.shape
     assert state(net) == before and not hasattr(net[1], "cache")
 
 
@@ -360,13 +364,13 @@ ODD = {
 @pytest.mark.parametrize("name", ODD)
 @pytest.mark.slow
 def test_unusual_modules(name):
-    assert_close_above(run(ATTACK, cw.models.from_torch(ODD[name]()), X).distance, 0.2)
+    assert_close_above(run(ATTACK, called_back(ODD[name]()), X).distance, 0.2)
 
 
 def test_a_compiled_module_stays_compiled():
     compiled = []
     net = torch.compile(Custom(lambda self, x: self.net(x)), backend=lambda graph, _: compiled.append(graph) or graph)
-    np.testing.assert_array_equal(slope(cw.models.from_torch(net)), SLOPE)
+    np.testing.assert_array_equal(slope(called_back(net)), SLOPE)
     assert compiled
 
 
@@ -374,8 +378,8 @@ def test_a_compiled_module_stays_compiled():
 def test_the_direct_call_and_evaluate():
     net = nn.Sequential(Custom(lambda self, x: self.net(x.mul_(1)).squeeze()))
     with torch.inference_mode():
-        assert_close_above(ATTACK(cw.models.from_torch(net), X).distance, 0.2)
-        evaluation = cw.evaluate(cw.models.from_torch(net), X, [0], "l2", passes=100, progress=False)
+        assert_close_above(ATTACK(called_back(net), X).distance, 0.2)
+        evaluation = cw.evaluate(called_back(net), X, [0], "l2", passes=100, progress=False)
     assert_close_above(evaluation.distances["l2"], 0.2)
 
 
@@ -383,11 +387,8 @@ def test_the_direct_call_and_evaluate():
 def test_trial_runs_use_the_sample_input(module, sample, seen):
     values = set()
     module.register_forward_pre_hook(lambda _, args: values.update(args[0].flatten().tolist()))
-    token = SAMPLE_INPUT.set(sample)
-    try:
-        trace(cw.models.from_torch(module), X)
-    finally:
-        SAMPLE_INPUT.reset(token)
+    with during(Tracing(sample)):
+        trace(called_back(module), X)
     assert values == {seen}
 
 
@@ -395,7 +396,7 @@ def test_trial_runs_use_the_sample_input(module, sample, seen):
 
 
 def test_the_model_owns_the_module_and_compiled_programs_do_not():
-    model = cw.models.from_torch(net := linear())
+    model = called_back(net := linear())
     alive = [weakref.ref(net), weakref.ref(net.weight)]
     del net
     gc.collect()
@@ -411,7 +412,7 @@ def test_the_module_outlives_a_call_that_is_still_running():
         time.sleep(0.05)
         return self.net(x)
 
-    model = cw.models.from_torch(Custom(slowly))
+    model = called_back(Custom(slowly))
     traced, apply = trace(model, X), jax.jit(lambda traced, big: traced(X + 0 * (big @ big).sum()))
     big = jnp.ones((500, 500))
     expected, *later = (apply(traced, big @ big) for _ in range(4))
@@ -428,11 +429,11 @@ def test_noise_is_not_refused(module):
     noisy = Custom(lambda self, x: self.net(x + torch.randn_like(x)))
     masked = Custom(lambda self, x: self.net(x * torch.bernoulli(torch.full_like(x, 0.5))))
     for net in (dropout, noisy, masked):
-        assert len(np.unique(cw.models.from_torch(net)(np.repeat(X, 64, 0)), axis=0)) > 4
+        assert len(np.unique(called_back(net)(np.repeat(X, 64, 0)), axis=0)) > 4
 
 
 def test_gradients_belong_to_the_draw_that_gave_the_value():
-    model = cw.models.from_torch(Custom(lambda self, x: x * torch.rand_like(x)))
+    model = called_back(Custom(lambda self, x: x * torch.rand_like(x)))
 
     def value_and_jacobian(x):
         value, pull_back = jax.vjp(lambda x: model(x[None])[0], x)
@@ -463,7 +464,7 @@ PROBABILITIES = {
 @pytest.mark.slow
 def test_saturated_probabilities_give_the_distance_of_the_logits(name):
     module = Custom(lambda self, x: PROBABILITIES[name](1000 * self.net(x))).eval()
-    model = cw.models.from_torch(jit_trace(module, torch.tensor(X)) if name == "sigmoid" else module)
+    model = called_back(jit_trace(module, torch.tensor(X)) if name == "sigmoid" else module)
     result = run(BASELINES["deepfool"], model, X, [0])
     assert_close_above(result.distance, 0.2, 0.06 if name == "bfloat16" else 0.03)
     assert "logits recovered" in result.record.substitutions
@@ -473,7 +474,7 @@ def test_saturated_probabilities_give_the_distance_of_the_logits(name):
 
 
 def test_a_logit_that_stays_between_0_and_1_is_still_a_logit():
-    model = cw.models.from_torch(Custom(lambda self, x: self.net(x)[:, 1]).eval())
+    model = called_back(Custom(lambda self, x: self.net(x)[:, 1]).eval())
     assert run(BASELINES["fgs"], model, X + 0.17, bounds=(0.62, 0.72)).status == cw.Status.NOT_FOUND
 
 
@@ -481,5 +482,5 @@ def test_a_logit_that_stays_between_0_and_1_is_still_a_logit():
 def test_a_module_that_draws_its_own_noise_is_fooled_at_the_rate_asked_for():
     torch.manual_seed(0)
     noisy = Custom(lambda self, x: self.net(x + 0.02 * torch.randn_like(x))[:, 1]).eval()
-    result = run(cw.attacks.minimal(), cw.models.eot(cw.models.from_torch(noisy)), X, [0])
+    result = run(cw.attacks.minimal(), cw.models.eot(called_back(noisy)), X, [0])
     assert (noisy(torch.tensor(result.x).repeat(2000, 1)) > 0).float().mean() >= 0.9 and result.distance[0] < 0.26

@@ -7,7 +7,7 @@ from typing import Any
 from jax.extend.core import JaxprEqn
 from jax.extend.core import primitives as p
 
-from cw_jax._jaxpr import jaxprs, primitives
+from cw_jax._jaxpr import jaxprs, marks, primitives
 from cw_jax._jaxpr.context import is_traced
 from cw_jax._jaxpr.tracing import Traced
 
@@ -17,7 +17,7 @@ PLAIN = {
     *primitives.SUMS,
     *primitives.RESHAPES,
     *primitives.JOINS,
-    *(primitives.JIT, p.transpose_p, p.pad_p, p.copy_p, p.add_p, p.sub_p, p.neg_p, p.mul_p, p.div_p),
+    *(primitives.JIT, p.transpose_p, p.pad_p, p.copy_p, p.name_p, p.add_p, p.sub_p, p.neg_p, p.mul_p, p.div_p),
     *(p.max_p, p.reduce_window_max_p, p.rsqrt_p, p.sqrt_p),
 }
 
@@ -34,6 +34,10 @@ def relu_layers(model: Traced) -> int:
 
 def calls_back(model: Traced) -> bool:
     return any(equation.primitive in primitives.callbacks() for equation in jaxprs.equations(model.program.jaxpr))
+
+
+def notes(model: Traced, kind: str) -> list[str]:
+    return marks.notes(jaxprs.equations(model.program.jaxpr), kind)
 
 
 def draws_random_numbers(model: Traced) -> bool:

@@ -20,11 +20,21 @@ def is_traced(tree: object) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def trace_state() -> object:
+    """Equal for two calls only within one trace."""
+    return get_opaque_trace_state()
+
+
 def under_trace() -> bool:
     """Whether this runs inside the user's `jit`, `vmap` or `grad`."""
     current = get_opaque_trace_state()
     with jax.core.eval_context():
         return bool(current != get_opaque_trace_state())
+
+
+def outside_traces() -> contextlib.AbstractContextManager[None]:
+    """JAX computes at once here, even while it traces the caller."""
+    return jax.core.eval_context()
 
 
 def jit_is_disabled() -> bool:

@@ -3,10 +3,8 @@
 from typing import Any, Literal
 
 import jax
-from jax.ad_checkpoint import checkpoint_name
-from jax.extend.core import primitives as p
 
-from cw_jax._jaxpr import jaxprs, primitives
+from cw_jax._jaxpr import jaxprs, marks, primitives
 from cw_jax._jaxpr.tracing import Traced
 
 Feedback = Literal["gradients", "scores", "labels"]
@@ -17,7 +15,7 @@ MARK = "cw_black_box_"
 
 def declare(logits: jax.Array, feedback: Feedback) -> jax.Array:
     """Mark the output of a black box, so that it is recognised inside any wrapper."""
-    return checkpoint_name(logits, MARK + feedback)
+    return marks.noting(logits, MARK, feedback)
 
 
 def feedback_of(model: Traced) -> Feedback:
@@ -35,8 +33,7 @@ def _carried(jaxpr: Any, inputs: list[set[str]]) -> list[set[str]]:
         if equation.primitive in (primitives.JIT, primitives.REMAT):
             outputs = _carried(jaxprs.opened(jaxprs.nested(equation)[0]), given)
         else:
-            names = (part.params["name"] for part in jaxprs.within(equation) if part.primitive is p.name_p)
-            declared = {name.removeprefix(MARK) for name in names if name.startswith(MARK)}
+            declared = set(marks.notes(jaxprs.within(equation), MARK))
             # A user's own derivative rule gives a gradient to whatever it holds.
             hides = declared and equation.primitive not in primitives.CUSTOM_RULES
             outputs = [declared if hides else set().union(*given)] * len(equation.outvars)

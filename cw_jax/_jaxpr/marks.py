@@ -1,5 +1,7 @@
 """Notes that a wrapper leaves in a model's trace. None of them changes a value."""
 
+from collections.abc import Iterable
+
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
@@ -7,6 +9,8 @@ from jax.extend.core import JaxprEqn
 from jax.extend.core import primitives as p
 
 CONSTANT, LENDER, LOGITS, SUBSTITUTE = "cw_constant", "cw_lender", "cw_logits", "cw_substitute"
+# Kinds of note: how a model from another framework is run; and, if by a callback, its device and its activations.
+FRAMEWORK, HOST = "cw_framework: ", "cw_host: "
 
 
 def constant(x: jax.Array) -> jax.Array:
@@ -37,6 +41,14 @@ def as_logits(x: jax.Array) -> jax.Array:
 
 def asking_for_substitutes(x: jax.Array) -> jax.Array:
     return checkpoint_name(x, SUBSTITUTE)
+
+
+def noting(x: jax.Array, kind: str, text: str) -> jax.Array:
+    return checkpoint_name(x, kind + text)
+
+
+def notes(equations: Iterable[JaxprEqn], kind: str) -> list[str]:
+    return [name.removeprefix(kind) for name in filter(None, map(of, equations)) if name.startswith(kind)]
 
 
 def of(equation: JaxprEqn) -> str | None:

@@ -15,7 +15,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 from jax.extend.core import primitives as p
 
-from cw_jax._jaxpr import jaxprs, primitives
+from cw_jax._jaxpr import jaxprs, marks, primitives
 from cw_jax._jaxpr.tracing import Traced
 from cw_jax._jaxpr.varying import Varying, plain
 
@@ -39,7 +39,9 @@ class Precision:
     def of(cls, model: Traced) -> "Precision":
         every = list(jaxprs.equations(model.program.jaxpr))
         roundoff = max(_roundoff_of(model.arguments[0].aval.dtype), *map(_roundoff, every), 0)
-        return cls(roundoff, any(map(_is_reduced, every)), any(map(_is_opaque, every)))
+        # A translated model gets its verdict from the original, whose sums are taken in another order.
+        opaque = any(map(_is_opaque, every)) or bool(marks.notes(every, marks.FRAMEWORK))
+        return cls(roundoff, any(map(_is_reduced, every)), opaque)
 
     def device_roundoff(self) -> jax.Array:
         """`roundoff` on the platform being compiled for."""

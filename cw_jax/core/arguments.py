@@ -68,3 +68,20 @@ def require_like(rule: str, got: chex.ArrayTree, wanted: chex.ArrayTree) -> None
     except AssertionError:
         got, wanted = jax.tree.map(np.shape, (got, wanted))
         raise ValueError(f"{rule}, of shape {wanted}; got {got}.") from None
+
+
+def on_host(value: Any) -> Any:
+    """With NumPy arrays in place of JAX's, of PyTorch's tensors on any device, and of a DataFrame."""
+    return jax.tree.map(_as_numpy, value)
+
+
+def _as_numpy(value: Any) -> Any:
+    if hasattr(value, "detach"):
+        return (value.float() if str(value.dtype) == "torch.bfloat16" else value).numpy(force=True)
+    if not hasattr(value, "select_dtypes"):
+        return np.asarray(value) if isinstance(value, jax.Array) else value
+    if others := list(value.select_dtypes(exclude=["number", "bool"])):
+        raise TypeError(f"Every column must hold numbers or booleans, and {others[0]!r} does not. Encode it first.")
+    # Booleans alone stay whole numbers, so that they are only ever flipped.
+    array = np.asarray(value)
+    return array.astype(np.int8) if array.dtype == bool else value.to_numpy(float) if array.dtype == object else array

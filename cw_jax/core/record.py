@@ -31,6 +31,7 @@ class Record:
     device: str
     precision: str
     substitutions: str  # The operations for which the attack tried another gradient than the true one.
+    framework: str  # How a PyTorch module was run, and why.
     advice: str  # What to change if an input was not fooled.
 
 

@@ -104,6 +104,8 @@ class Result:
                     lines[-1] += f". {self.record.advice}"
         if note := rounding_note(self):
             lines.append(f"  {note}")
+        if self.record and self.record.framework:
+            lines.append(f"  {self.record.framework}")
         return "\n".join(lines)
 
 

@@ -10,11 +10,12 @@ from flax import struct
 from numpy.typing import ArrayLike
 
 from cw_jax._jaxpr.context import is_traced
-from cw_jax.core.arguments import require_count
+from cw_jax.core.arguments import on_host, require_count
 from cw_jax.goals import Goal
 
 Bounds = tuple[ArrayLike, ArrayLike]
 
+BRIGHTEST = 255  # In an 8-bit image.
 COARSEST = 0.01  # Of a feature's range: the most that float32 may round a float64 input by.
 LATTICE_TOLERANCE = 0.01  # Of one level: far above float rounding, far below any real offset.
 
@@ -94,6 +95,7 @@ def as_array(value: ArrayLike) -> chex.Array:
     """NumPy for host data, so that describing a call compiles nothing and copies no large array."""
     if isinstance(value, jax.Array):
         return value
+    value = on_host(value) if hasattr(value, "detach") or hasattr(value, "columns") else value
     traced = isinstance(value, list | tuple) and any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
     return jnp.asarray(value) if traced else np.asarray(value)
 
@@ -110,7 +112,7 @@ def as_batch(values: ArrayLike) -> chex.Array:
 def describe_threat(x: chex.Array, bounds: Bounds | None, levels: int | None, goal: Goal) -> Threat:
     dtype = np.dtype(jax.dtypes.canonicalize_dtype(x.dtype))
     if bounds is None:
-        bounds = (0, 255) if dtype == np.uint8 else (0, 1)
+        bounds = (0, BRIGHTEST) if dtype == np.uint8 else (0, 1)
     if not hasattr(bounds, "__len__") or len(bounds) != 2:
         raise ValueError(f"bounds must be a pair (low, high); got {bounds!r}.")
     low, high = (_broadcast("bounds", bound, x.shape[1:], "one input") for bound in bounds)

@@ -24,6 +24,8 @@ from cw_jax.evaluation.table import Table
 from cw_jax.execution.attack import Attack, Options
 from cw_jax.execution.checkpoint import Shared
 from cw_jax.execution.run import run
+from cw_jax.files.arrays import as_arrays
+from cw_jax.files.dataset import Data
 from cw_jax.models.batch import Model
 
 if TYPE_CHECKING:
@@ -71,7 +73,7 @@ class Ablation:
 
 def ablate(
     model: Model,
-    x: ArrayLike,
+    x: Data,
     labels: ArrayLike | None = None,
     *,
     attack: Builder | Sequence[Builder] | Mapping[str, Builder] = attacks.l2,
@@ -86,7 +88,7 @@ def ablate(
 
     Args:
         model: As for an attack.
-        x: A batch of inputs.
+        x: A batch of inputs, or data that brings its labels, as for `cw.run`.
         labels: Their classes.
         attack: An attack, or the function or class that builds one; or several, as one more axis. Each builder gets
             the settings that it takes.
@@ -106,7 +108,9 @@ def ablate(
         >>> grid.summary.where(attack="paper")["distance"].round(2)
         array([0.28, 0.39])
     """
-    settings = {"attack": attack} | settings
+    fixed = {name: value for name, value in settings.items() if not isinstance(value, Mapping)}
+    (x, labels, *_), fixed = as_arrays(model, x, labels, fixed)
+    settings = {"attack": attack} | settings | {name: value for name, value in fixed.items() if name not in settings}
     axes = {name: choices for name, value in settings.items() if (choices := _choices(name, value)) is not None}
     if (count := math.prod(map(len, axes.values()))) > MOST_SETTINGS:
         raise ValueError(f"The grid has {count:,} settings, and the limit is {MOST_SETTINGS:,}.")

@@ -7,11 +7,10 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
 from cw_jax.core.arguments import require_budget
+from cw_jax.core.threat import BRIGHTEST
 from cw_jax.norms import BUDGET_SLACK, Norm, resolve
 
 Budgets = Mapping[str | Norm, ArrayLike]
-
-BRIGHTEST = 255
 
 
 def by_name(budgets: Budgets | None) -> dict[str, list[float]]:

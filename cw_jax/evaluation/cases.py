@@ -13,6 +13,7 @@ from cw_jax.core.arithmetic import take
 from cw_jax.core.result import Result
 from cw_jax.evaluation.study import Study
 from cw_jax.execution.attack import Attack
+from cw_jax.files.dataset import Data
 from cw_jax.models.batch import Model
 
 CASES = ("best", "average", "worst")
@@ -46,7 +47,7 @@ class Cases(struct.PyTreeNode):
 def target_cases(
     attack: Attack,
     model: Model,
-    x: ArrayLike,
+    x: Data,
     labels: ArrayLike | None = None,
     *,
     sample: int = MOST_TARGETS,

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from cw_jax.attacks import minimal, within
@@ -19,7 +20,8 @@ from cw_jax.evaluation.diagnostics import Check, model_checks, require_units, tr
 from cw_jax.evaluation.evaluation import Evaluation
 from cw_jax.evaluation.study import Study, merged
 from cw_jax.execution.attack import Attack
-from cw_jax.files.dataset import require_room
+from cw_jax.files.arrays import as_arrays
+from cw_jax.files.dataset import Data, require_room
 from cw_jax.models.batch import Model
 from cw_jax.models.black_box import with_class_count
 from cw_jax.norms import Norm, resolve
@@ -30,8 +32,8 @@ CURVE_STEPS, BLACK_BOX_STEPS = 500, 5000
 
 def evaluate(
     model: Model,
-    x: ArrayLike,
-    labels: ArrayLike,
+    x: Data,
+    labels: ArrayLike | None = None,
     norms: str | Norm | Sequence[str | Norm] | None = None,
     *,
     budgets: Budgets | None = None,
@@ -48,7 +50,7 @@ def evaluate(
 
     Args:
         model: As for an attack.
-        x: A batch of inputs.
+        x: A batch of inputs, or data that brings its labels, as for `cw.run`.
         labels: Their true classes.
         norms: Those in which to find each input's least distance, and so the accuracy at every budget: any of "l2",
             "linf", "l1", "l0" and your own `cw.Norm`. With no `budgets` either, they are "l2" and "linf".
@@ -78,13 +80,17 @@ def evaluate(
     curves = [*listed, *(attack.norm for attack in attacks if resolve(attack.norm).name not in fixed)]
     given = list(map(resolve, [*curves, *(budgets or ()), *(attack.norm for attack in attacks)]))
     wanted, curve_names = {norm.name: norm for norm in given}, [norm.name for norm in map(resolve, curves)]
+    data, settings = as_arrays(model, x, labels, settings)
+    x, labels, names = data.x, data.labels, data.names if names is None else names
+    class_names = data.class_names if class_names is None else class_names
     if labels is None or not wanted:
         raise ValueError("evaluate needs the true labels and at least one norm.")
     if len({(norm.name, describe(norm)) for norm in given}) > len(wanted):
         raise ValueError("Two norms with other settings have the same name. Evaluate them one at a time.")
     title = naming.model_name(model) if model_name is None else str(model_name)
     model = model if class_names is None else with_class_count(model, len(class_names))
-    require_room(getattr(x, "shape", ()))
+    if not isinstance(x, np.memmap):
+        require_room(getattr(x, "shape", ()))
     planned = [minimal(wanted[name]) for name in curve_names]
     planned += [within(wanted[name], next(filter(None, own), 0)) for name, own in fixed.items()]
     study, *_ = [Study.of(attack, model, x, labels, settings) for attack in (*planned, *attacks)]

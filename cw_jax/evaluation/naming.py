@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from cw_jax.core.threat import Threat
-from cw_jax.evaluation.budgets import BRIGHTEST
-from cw_jax.execution.blocks import blocks
+from cw_jax.core.threat import BRIGHTEST, Threat
+from cw_jax.files.blocks import blocks
 from cw_jax.files.image_batches import are_images
 
 # Where our wrappers, partial functions and bound methods keep what they wrap.

@@ -1,5 +1,6 @@
 """One model, data set and threat model, on which several attacks are run."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import chex
@@ -8,19 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cw_jax.core.arithmetic import take
 from cw_jax.core.engine import clean_pass
 from cw_jax.core.result import Result, Status
 from cw_jax.core.setting import Setting
 from cw_jax.core.threat import Inputs
 from cw_jax.execution import programs
 from cw_jax.execution.attack import Attack
-from cw_jax.execution.blocks import blocks
 from cw_jax.execution.call import Call, Options
 from cw_jax.execution.checkpoint import Shared
 from cw_jax.execution.chunking import Chunking
 from cw_jax.execution.layout import Layout, best_lanes
 from cw_jax.execution.run import checked_call, run
+from cw_jax.files.arrays import as_arrays
+from cw_jax.files.blocks import blocks, joined, rows_of
+from cw_jax.files.dataset import Data
 from cw_jax.models.batch import Model
 from cw_jax.models.judging import share_correct
 from cw_jax.norms import BUDGET_SLACK, Norm
@@ -39,12 +41,11 @@ class Study(NamedTuple):
     settings: dict[str, Any]  # For `run`.
 
     @classmethod
-    def of(
-        cls, attack: Attack, model: Model, x: ArrayLike, labels: ArrayLike | None, settings: dict[str, Any]
-    ) -> "Study":
+    def of(cls, attack: Attack, model: Model, x: Data, labels: ArrayLike | None, settings: dict[str, Any]) -> "Study":
         """Checks the call as `run` would for `attack`, before any work is done."""
         if "targets" in settings:
             raise TypeError("Give labels, the true classes, and not targets.")
+        (x, labels, *_), settings = as_arrays(model, x, labels, settings)
         options: Any = {name: value for name, value in settings.items() if name in Options.__annotations__}
         with jax.set_mesh(None):
             call = checked_call(attack, model, x, labels, options)
@@ -62,7 +63,7 @@ class Study(NamedTuple):
 
     def attack(self, attack: Attack, rows: np.ndarray | slice = slice(None), **changes: Any) -> Result:
         """Run on these rows. `changes` override the settings; `targets` take the place of the labels."""
-        chosen = take(self.inputs, rows)
+        chosen = jax.tree.map(lambda leaf: rows_of(leaf, rows), self.inputs)
         labels = None if "targets" in changes else chosen.label
         own = {
             "confidence": chosen.confidence,
@@ -132,10 +133,16 @@ def merged(result: Result, other: Result, rows: np.ndarray | slice = slice(None)
     # Trouble in one attack is not erased by another's plain failure.
     better = (other.distance < result.distance[rows]) | (~result.success[rows] & (other.status > Status.NOT_FOUND))
 
+    sources = np.full(len(result.x), -1)
+    sources[np.arange(len(sources))[rows][better]] = np.flatnonzero(better)
+
     def choose(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
-        chosen = ours.copy()
-        chosen[np.arange(len(ours))[rows][better]] = theirs[better]
-        return chosen
+        def block_of(first: int, block: np.ndarray) -> np.ndarray:
+            own, chosen = sources[first : first + len(block)], np.array(block)
+            chosen[own >= 0] = theirs[own[own >= 0]]
+            return chosen
+
+        return joined(itertools.starmap(block_of, blocks(ours)))
 
     passes = result.passes.copy()
     passes[rows] += other.passes

@@ -11,14 +11,16 @@ from cw_jax.evaluation.ablation import summarise
 from cw_jax.evaluation.study import Study
 from cw_jax.evaluation.table import Table
 from cw_jax.execution.attack import Attack
+from cw_jax.files.arrays import as_arrays
+from cw_jax.files.dataset import Data
 from cw_jax.models.batch import Model
 
 
 def transfer(
     source: Model,
     receivers: Model | Mapping[str, Model],
-    x: ArrayLike,
-    labels: ArrayLike,
+    x: Data,
+    labels: ArrayLike | None = None,
     *,
     confidences: Sequence[float] = (0, 10, 20, 30, 40),
     attack: Attack | None = None,
@@ -53,6 +55,9 @@ def transfer(
     if labels is None or "confidence" in settings:
         raise TypeError("transfer takes the true labels, and a list of confidences in place of confidence.")
     attack = attacks.l2() if attack is None else attack
+    (x, labels, *_), settings = as_arrays(source, x, labels, settings)
+    if labels is None:
+        raise ValueError("transfer needs the true labels.")
     study = Study.of(attack, source, x, labels, settings)
     own, classes = study.inputs.label, study.setting.model.classes
     named = receivers if isinstance(receivers, Mapping) else {"receiver": receivers}

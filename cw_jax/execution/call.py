@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from cw_jax import norms
 from cw_jax._jaxpr import analysis, context
+from cw_jax.core.arguments import on_host
 from cw_jax.core.arithmetic import take
 from cw_jax.core.engine import Job
 from cw_jax.core.lanes import Lanes
@@ -26,6 +27,7 @@ from cw_jax.goals import Goal
 from cw_jax.models.batch import Model, trace_batch
 from cw_jax.models.black_box import prepared
 from cw_jax.models.classifier import Classifier
+from cw_jax.models.frameworks import as_function
 from cw_jax.norms import Norm
 
 
@@ -79,7 +81,8 @@ class Call(NamedTuple):
         x, goal, norm = as_batch(values), Goal(None, None, targets is not None), norms.resolve(attack.norm)
         threat = describe_threat(x, options.get("bounds"), options.get("levels"), goal)
         axis = find_channel_axis(options.get("channel_axis", "auto"), x.shape, needed=norm.counts_pixels)
-        model = prepared(model, x, describe_inputs(x, None, 0.0, options.get("mask"), threat, ()).mask, threat)
+        mask = describe_inputs(x, None, 0.0, options.get("mask"), threat, ()).mask
+        model = prepared(as_function(model), x, mask, threat)
         with memory.on_one_input():
             classifier = Classifier.of(model, threat.example, threat.sample(x))
         wanted, confidence = labels if targets is None else targets, options.get("confidence", 0.0)
@@ -101,8 +104,8 @@ class Call(NamedTuple):
         cls, attack: Settings, model: Model, x: ArrayLike, labels: ArrayLike | None, options: Options
     ) -> "Call":
         """The same, with the data in NumPy arrays."""
-        moved = {name: jax.device_get(value) for name, value in options.items() if name not in ("key", "mesh")}
-        return cls.of(attack, model, jax.device_get(x), jax.device_get(labels), options | moved)  # type: ignore[arg-type]
+        moved = {name: on_host(value) for name, value in options.items() if name not in ("key", "mesh")}
+        return cls.of(attack, model, on_host(x), on_host(labels), options | moved)  # type: ignore[arg-type]
 
     def rows(self, index: np.ndarray | slice) -> Inputs:
         """These inputs as the engine takes them."""
@@ -115,13 +118,14 @@ class Call(NamedTuple):
     def judge(self, slots: int) -> Judge:
         classifier, threat = self.setting.model, self.setting.threat
 
-        def traced(count: int) -> chex.ArrayTree:
-            return trace_batch(self.model, count, threat.example, threat.sample(self.inputs.x))
+        def traced(count: int, for_search: bool) -> chex.ArrayTree:
+            return trace_batch(self.model, count, threat.example, threat.sample(self.inputs.x), for_search=for_search)
 
-        batched = traced(slots + EXTRA_ROWS)
+        batched = traced(slots + EXTRA_ROWS, False)
         # Constants may depend on the size of the batch, so only a second trace of one size is proof.
         if not (
-            analysis.same_numbers(classifier.single, batched) or analysis.same_numbers(classifier.single, traced(1))
+            analysis.same_numbers(classifier.single, batched)
+            or analysis.same_numbers(classifier.single, traced(1, True))
         ):
             raise ValueError(
                 "The model draws new random numbers outside JAX each time it is called, and a compiled attack would "
@@ -149,6 +153,7 @@ class Call(NamedTuple):
             device=first_device(self.mesh).device_kind,
             precision=str(self.setting.model.precision),
             substitutions=", ".join(substitutions) if feedback == "gradients" else BLACK_BOX + feedback,
+            framework=self.setting.model.framework,
             advice=self.attack.advice(),
         )
 

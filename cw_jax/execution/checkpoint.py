@@ -17,9 +17,9 @@ import numpy as np
 from cw_jax._jaxpr.tracing import Traced
 from cw_jax.core.record import describe, describe_plainly, versions
 from cw_jax.core.result import Result
-from cw_jax.execution.blocks import blocks
 from cw_jax.execution.call import Call
 from cw_jax.files import atomic, paths, results
+from cw_jax.files.blocks import blocks
 from cw_jax.models.black_box import sample_answers
 
 LOGIT_TOLERANCE, GRADIENT_TOLERANCE = 1e-2, 0.2  # Relative; wide enough for the rounding of another chunk size.

@@ -9,7 +9,7 @@ from cw_jax.core.clean import scale_limit
 from cw_jax.core.rows import Fault
 from cw_jax.core.setting import Setting
 from cw_jax.core.threat import Inputs, Threat
-from cw_jax.execution.blocks import blocks
+from cw_jax.files.blocks import blocks
 
 UNITS = (
     "Every input lies in [0, 1], but the bounds are (0, {high:g}). If the model takes inputs in [0, 1], drop bounds; "

@@ -20,6 +20,7 @@ ACCELERATOR_BYTES = 2**34  # Assumed of a device that does not say.
 BYTES_PER_ACTIVATION = 16  # A float32 value and its gradient, in half of the memory.
 ACCELERATOR_MOST_LANES = 2048
 BLACK_BOX_VALUES, BLACK_BOX_MOST_LANES = 2**21, 1024  # Its cost for each call is high, so it gets large batches.
+HOSTED_VALUES, HOSTED_LANES = 2**25, (4, 128)  # In all layers of a batch that PyTorch runs on a CPU.
 SHARING_COST = 1.25  # Devices that share one input exchange their lanes at every step.
 
 
@@ -59,12 +60,24 @@ def best_lanes(model: Classifier, mesh: AnyMesh | None) -> int:
     device = first_device(mesh)
     if model.feedback != "gradients":
         count = min(BLACK_BOX_VALUES // model.activations[0], BLACK_BOX_MOST_LANES)
+    elif model.hosted:
+        count = min(_hosted_lanes(*module) for module in model.hosted)
     elif device.platform == "cpu":
         count = min(CPU_CACHE_VALUES // max(model.activations), CPU_MOST_LANES)
     else:
         memory = (device.memory_stats() or {}).get("bytes_limit", ACCELERATOR_BYTES)
         count = min(memory // BYTES_PER_ACTIVATION // sum(model.activations), ACCELERATOR_MOST_LANES)
     return 1 << max(count, 1).bit_length() - 1
+
+
+def _hosted_lanes(device: str, activations: int) -> int:
+    """For a PyTorch module, which runs on its own device whichever JAX has."""
+    import torch
+
+    if not device.startswith("cuda"):
+        return int(np.clip(HOSTED_VALUES // max(activations, 1), *HOSTED_LANES))
+    memory = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    return min(memory // BYTES_PER_ACTIVATION // max(activations, 1), ACCELERATOR_MOST_LANES)
 
 
 def first_device(mesh: AnyMesh | None) -> "jax.Device":  # type: ignore[name-defined]

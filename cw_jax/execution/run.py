@@ -15,13 +15,15 @@ from cw_jax.execution import driver
 from cw_jax.execution.attack import Attack
 from cw_jax.execution.call import Call, Options
 from cw_jax.execution.checks import check_inputs
+from cw_jax.files.arrays import as_arrays
+from cw_jax.files.dataset import Data
 from cw_jax.models.batch import Model
 
 
 def run(
     attack: Attack,
     model: Model,
-    x: ArrayLike,
+    x: Data,
     labels: ArrayLike | None = None,
     *,
     chunk_size: int | None = None,
@@ -36,7 +38,8 @@ def run(
     Args:
         attack: From a builder such as `cw.attacks.minimal`.
         model: A callable from a batch to its logits.
-        x: A batch of any rank. It may be a memory map larger than memory.
+        x: A batch of any rank. It may be a memory map larger than memory. Or data that brings its own labels:
+            a DataLoader, any other stream of batches or examples, or the result of `cw.load_data`.
         labels: The classes to leave. With neither these nor `targets`, the model's own predictions.
         chunk_size: The most inputs that one core or device holds at a time. The default suits the model and the
             device. Either shrinks if memory runs out.
@@ -53,6 +56,7 @@ def run(
         0.28
     """
     limit = None if chunk_size is None else require_count("chunk_size", chunk_size)
+    (x, labels, *_), options = as_arrays(model, x, labels, options)
     # The run places its own arrays, whatever mesh the caller's other work is set to.
     with jax.set_mesh(None):
         call = checked_call(attack, model, x, labels, options)

@@ -62,8 +62,8 @@ def class_indices(found: Sequence[str], classes: Classes | None) -> list[int]:
         return indices
     if classes is None:
         raise ValueError(
-            f"The folder names ({', '.join(found[:3])}, ...) do not say which of the model's outputs each class is. "
-            "Name the folders 0, 1, 2, ..., or give classes: the names in the order of the model's outputs."
+            f"The class names ({', '.join(found[:3])}, ...) do not say which of the model's outputs each class is. "
+            "Name them 0, 1, 2, ..., or give classes: the names in the order of the model's outputs."
         )
     owners: dict[int, str] = {}
     for name in found:

@@ -1,9 +1,11 @@
 """Labelled inputs in memory."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 DEFAULT_SPLIT = "test"
 MOST_VALUES = 2**30  # As float32 with their adversarial copies, about 8 GiB for each norm.
@@ -16,6 +18,9 @@ class Dataset(NamedTuple):
     labels: np.ndarray
     class_names: list[str] | None = None
     names: list[str] | None = None
+
+
+Data = ArrayLike | Dataset | Iterable[Any]
 
 
 def require_room(shape: tuple[int, ...]) -> None:

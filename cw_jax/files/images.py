@@ -1,7 +1,7 @@
 """Images of any format and mode, as uniform 8-bit arrays."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +18,8 @@ GREY_TOLERANCE = 1  # Lossy WebP leaves the channels of a grey picture this many
 NEARLY_WHITE = 240
 SIGNED_INTEGERS = (2,)  # TIFF's sample format.
 ADVICE = "Convert the images to 8 bits, or give the values that the model expects in an .npz file."
+
+Size = int | Callable[[Image.Image], Image.Image] | None
 
 
 class Picture(NamedTuple):
@@ -73,19 +75,20 @@ def to_picture(image: Image.Image) -> Picture:
     return Picture(opaque, None, 0)
 
 
-def stack(pictures: Iterable[Picture], names: Sequence[str], size: int | None) -> np.ndarray:
+def stack(pictures: Iterable[Picture], names: Sequence[str], size: Size) -> np.ndarray:
     """uint8 NHWC, in one channel if every image is grey. With `size`, each is scaled and cropped to that square."""
     arrays: list[np.ndarray] = []
     peaks: dict[str, tuple[float, str]] = {}
     for (image, deep_mode, peak), name in zip(pictures, names, strict=True):
-        width, height = (size, size) if size else image.size
+        image = size(image) if callable(size) else image
+        width, height = square = (size, size) if size and not callable(size) else image.size
         require_room((len(names), height, width, len(image.getbands())))
         if arrays and arrays[0].shape[:2] != (height, width):
             raise ValueError(
                 f"{name} is {width}×{height} but {names[0]} is {arrays[0].shape[1]}×{arrays[0].shape[0]}. "
                 "Give size, to scale and crop them all."
             )
-        arrays.append(np.atleast_3d(np.asarray(ImageOps.fit(image, (size, size)) if size else image)))
+        arrays.append(np.atleast_3d(np.asarray(image if image.size == square else ImageOps.fit(image, square))))
         if deep_mode:
             peaks[deep_mode] = max(peaks.get(deep_mode, (0, "")), (peak, name))
     for mode, (peak, name) in peaks.items():

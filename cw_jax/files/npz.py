@@ -1,4 +1,4 @@
-"""Labelled inputs from an .npz file, which may be larger than memory."""
+"""Labelled inputs from an .npz or .npy file, which may be larger than memory."""
 
 import math
 import zipfile
@@ -19,19 +19,52 @@ def load_npz(path: Path, split: str, count: int | None) -> Dataset:
     try:
         with zipfile.ZipFile(path) as archive:
             x, labels = (StoredArray(archive, name) for name in _array_names(archive, split))
-            if len(x) != len(labels):
-                raise ValueError(f"{path} has {len(x)} inputs but {len(labels)} labels.")
-            count = min(count or len(x), len(x))
-            require_room((count, *x.shape[1:]))
-            require_room((count, *labels.shape[1:]))
-            rows = first_rows = np.arange(count)
-            # Labels of a higher rank, such as a class for each pixel, give a row no one class.
-            if count < len(x) and len(labels.shape) <= 2:
-                rows = sample_rows(np.concatenate([_classes(block) for _, block in labels.blocks()]), count)
-            names = None if np.array_equal(rows, first_rows) else [f"{x.name}[{row}]" for row in rows]
-            return Dataset(x.take(rows), labels.take(rows), None, names)
+            return _sampled(path, x, labels, count)
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
         raise ValueError(f"{path} is not a whole .npz file.") from error
+
+
+def load_npy(path: Path, label_path: Path | None, count: int | None) -> Dataset:
+    if label_path is None:
+        raise ValueError(f"{path} holds only inputs. Give labels too: another .npy file.")
+    x, labels = map(_mapped, (path, label_path))
+    _require_same_length(path, len(x), len(labels))
+    if count is None or count >= len(x):
+        return Dataset(x, np.array(labels))
+    require_room((count, *x.shape[1:]))
+    rows = sample_rows(_classes(labels), count) if labels.ndim <= 2 else np.arange(count)
+    return Dataset(np.array(x[rows]), np.array(labels[rows]), None, _row_names(path.stem, rows))
+
+
+def _mapped(path: Path) -> np.ndarray:
+    try:
+        array = np.lib.format.open_memmap(path, "r")
+    except (ValueError, EOFError) as error:
+        raise ValueError(f"{path} is not a whole .npy file of numbers.") from error
+    if array.ndim == 0:
+        raise ValueError(f"{path} must have one row for each input.")
+    return array
+
+
+def _sampled(path: Path, x: "StoredArray", labels: "StoredArray", count: int | None) -> Dataset:
+    _require_same_length(path, len(x), len(labels))
+    count = min(count or len(x), len(x))
+    require_room((count, *x.shape[1:]))
+    require_room((count, *labels.shape[1:]))
+    rows = np.arange(count)
+    # Labels of a higher rank, such as a class for each pixel, give a row no one class.
+    if count < len(x) and len(labels.shape) <= 2:
+        rows = sample_rows(np.concatenate([_classes(block) for _, block in labels.blocks()]), count)
+    return Dataset(x.take(rows), labels.take(rows), None, _row_names(x.name, rows))
+
+
+def _require_same_length(path: Path, inputs: int, labels: int) -> None:
+    if inputs != labels:
+        raise ValueError(f"{path} has {inputs} inputs but {labels} labels.")
+
+
+def _row_names(array: str, rows: np.ndarray) -> list[str] | None:
+    return None if np.array_equal(rows, np.arange(len(rows))) else [f"{array}[{row}]" for row in rows]
 
 
 class StoredArray:

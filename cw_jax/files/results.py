@@ -1,6 +1,5 @@
 """Results on disk: an .npz of plain arrays, with a JSON header. docs/reference.md gives the format."""
 
-import io
 import json
 import os
 import zipfile
@@ -14,9 +13,9 @@ from cw_jax.core.record import Record
 from cw_jax.core.result import FIELDS, Result
 from cw_jax.files import atomic, paths
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RECORD_ARRAYS = ("low", "high", "levels", "confidence", "mask", "key")
-RECORD_TEXT = ("attack", "channel_axis", "versions", "device", "precision", "substitutions", "advice")
+RECORD_TEXT = ("attack", "channel_axis", "versions", "device", "precision", "substitutions", "framework", "advice")
 
 
 def save(path: str | os.PathLike[str], result: Result) -> None:
@@ -47,9 +46,7 @@ def write(path: str | os.PathLike[str], result: Result, **extras: Any) -> None:
     if record := result.record:
         header["record"] = {name: getattr(record, name) for name in RECORD_TEXT}
         arrays |= {name: np.asarray(value) for name in RECORD_ARRAYS if (value := getattr(record, name)) is not None}
-    file = io.BytesIO()
-    np.savez_compressed(file, allow_pickle=False, header=json.dumps(header), **arrays)
-    atomic.write(path, file.getvalue())
+    atomic.write_arrays(path, header=json.dumps(header), **arrays)
 
 
 def storable(x: np.ndarray) -> np.ndarray:
@@ -68,6 +65,8 @@ def read(path: str | os.PathLike[str], *extras: str) -> tuple[Result, dict[str, 
             arrays = dict(file)
             if header["format_version"] == 1:
                 _upgrade_version_1(header, arrays)
+            if header["format_version"] <= 2 and "record" in header:
+                header["record"]["framework"] = ""
             fields = {name: arrays[name] for name in FIELDS}
             others = {name: arrays[name] for name in extras}
             settings: dict[str, Any] = {name: arrays.get(name) for name in RECORD_ARRAYS}

@@ -15,7 +15,7 @@ from cw_jax.files.sampling import sample_rows
 NAME = re.compile(r"(?P<namespace>\w{2,}:(?=[A-Za-z]))?(?P<dataset>[A-Za-z]\w*)([/:].+)?")
 
 
-def load_tfds(name: str, split: str, count: int | None, size: int | None, given: ClassesLike | None) -> Dataset:
+def load_tfds(name: str, split: str, count: int | None, size: images.Size, given: ClassesLike | None) -> Dataset:
     if not (parts := NAME.fullmatch(name)):
         raise paths.not_found(paths.expand(name))
     try:

@@ -1,9 +1,8 @@
 """Tracing a user's model on a batch, and refusing one that cannot be attacked as it is."""
 
-import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import flax.errors
 import jax
@@ -15,38 +14,45 @@ from cw_jax._jaxpr.gradient_rules import with_asked_substitutes
 from cw_jax._jaxpr.loops import with_reversible_loops
 from cw_jax._jaxpr.tracing import Traced, trace
 from cw_jax.core.threat import Sample
+from cw_jax.models import tracing_context
 from cw_jax.models.defences import Defended
 from cw_jax.models.judging import Outputs
+from cw_jax.models.outputs import logits_in
 from cw_jax.models.probabilities import with_logits
-from cw_jax.models.sample_input import SAMPLE_INPUT
+from cw_jax.models.tracing_context import Tracing
+from cw_jax.models.unusable import STATEFUL_MODEL, WHAT_A_MODEL_IS, explained
 
 Model = Callable[[jax.Array], jax.Array]
 
-STATEFUL = (flax.errors.TraceContextError, flax.errors.InvalidRngError, flax.errors.ModifyScopeVariableError)
 NNX_BOOKKEEPING = re.compile("Cannot mutate RngCount|Cannot extract graph node from different trace level")
-STATEFUL_MODEL = (
-    "The model changes its state or draws random numbers when called, as live dropout and batch norm do. "
-    "Put it in evaluation mode (model.eval() in NNX, train=False in Linen). "
-    "If the randomness is a defence, wrap it in cw.models.eot."
-)
 
 
-def trace_batch(model: Model, count: int, example: jax.ShapeDtypeStruct, sample: Sample) -> Traced:
+def trace_batch(model: Model, count: int, example: jax.ShapeDtypeStruct, sample: Sample, *, for_search: bool) -> Traced:
     """The model on `count` inputs and a key's raw data, returning one row of `Outputs` for each."""
-    as_written = functools.cache(lambda count: with_reversible_loops(_trace_as_written(model, count, example, sample)))
+    defended, tracing = Defended.of(model), Tracing(sample.x if isinstance(sample.x, np.ndarray) else None, for_search)
+    if not callable(defended.logits):
+        raise TypeError(f"The model must be callable; got {type(model).__name__}. {WHAT_A_MODEL_IS}")
+
+    def batch(count: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((count, *example.shape), example.dtype)
+
+    @functools.cache
+    def as_written(count: int) -> Traced:
+        with explained(batch(count), lambda size: _trace_as_written(defended, batch(size), Tracing(tracing.sample))):
+            return with_reversible_loops(_trace_as_written(defended, batch(count), tracing))
+
     with context.full_precision():
         return with_asked_substitutes(with_logits(as_written(count), lambda: as_written(1), sample))
 
 
-def _trace_as_written(model: Model, count: int, example: jax.ShapeDtypeStruct, sample: Sample) -> Traced:
-    defended = Defended.of(model)
-    if not callable(defended.logits):
-        raise TypeError(f"The model must be callable, from a batch to its logits; got {type(model).__name__}.")
+def _trace_as_written(defended: Defended, batch: jax.ShapeDtypeStruct, tracing: Tracing) -> Traced:
+    count, outermost = len(batch), not context.under_trace()
 
     def apply(model: Defended, x: jax.Array, key: jax.Array) -> Outputs:
-        logits = model(x, jax.random.wrap_key_data(key) if model.random else None)
-        rows = _rows(logits, count)
-        return Outputs(rows, None if model.accept is None else _acceptance(model.accept(x, logits), count))
+        with tracing_context.during(tracing._replace(own_trace=context.trace_state() if outermost else None)):
+            logits = logits_in(model(x, jax.random.wrap_key_data(key) if model.random else None))
+            rows = _rows(logits, count)
+            return Outputs(rows, None if model.accept is None else _acceptance(model.accept(x, logits), count))
 
     def apply_to_copy(x: jax.Array, key: jax.Array) -> Outputs:
         from cw_jax.models.nnx_copies import with_copied_modules
@@ -55,28 +61,15 @@ def _trace_as_written(model: Model, count: int, example: jax.ShapeDtypeStruct, s
         logits, accept = with_copied_modules((defended.logits, defended.accept), seed)
         return apply(defended.replace(logits=logits, accept=accept), x, key)
 
-    shapes = jax.ShapeDtypeStruct((count, *example.shape), example.dtype), key_shape()
-    with _tracing_a_model(sample.x if isinstance(sample.x, np.ndarray) else None):
-        try:
-            return trace(functools.partial(apply, defended), *shapes)
-        except (flax.errors.TraceContextError, ValueError) as error:
-            if not NNX_BOOKKEEPING.search(str(error)):
-                raise
-        traced = trace(apply_to_copy, *shapes)
+    try:
+        return trace(functools.partial(apply, defended), batch, key_shape())
+    except (flax.errors.TraceContextError, ValueError) as error:
+        if not NNX_BOOKKEEPING.search(str(error)):
+            raise
+    traced = trace(apply_to_copy, batch, key_shape())
     if not defended.random and analysis.draws_random_numbers(traced):
         raise ValueError(STATEFUL_MODEL)
     return traced
-
-
-@contextlib.contextmanager
-def _tracing_a_model(sample: np.ndarray | None) -> Iterator[None]:
-    token = SAMPLE_INPUT.set(sample)
-    try:
-        yield
-    except STATEFUL as error:
-        raise ValueError(STATEFUL_MODEL) from error
-    finally:
-        SAMPLE_INPUT.reset(token)
 
 
 def key_shape() -> jax.ShapeDtypeStruct:

@@ -16,10 +16,10 @@ from cw_jax._jaxpr.context import is_traced
 from cw_jax._jaxpr.marks import as_logits, constant
 from cw_jax.core.arguments import require_choice, require_count
 from cw_jax.core.threat import Threat
+from cw_jax.models import tracing_context
 from cw_jax.models.batch import Model
 from cw_jax.models.black_box_outputs import OUTPUTS, Classes, Reading, as_rows
 from cw_jax.models.defences import Defended
-from cw_jax.models.sample_input import SAMPLE_INPUT
 
 REAL_SAMPLES, CHANGED_SAMPLES = 32, 64
 MIXING = 1e-4  # Of the largest logit: more than rounding changes it between one batch and another.
@@ -147,7 +147,7 @@ def _with_changes(rows: np.ndarray, low: chex.Numeric, high: chex.Numeric, free:
 def _known_rows(batch: jax.Array) -> np.ndarray:
     if not is_traced(batch) and len(batch):
         return np.asarray(batch[:REAL_SAMPLES], np.float64)
-    sample, shape = SAMPLE_INPUT.get(), batch.shape[1:]
+    sample, shape = tracing_context.current().sample, batch.shape[1:]
     return np.resize(np.linspace(0, 1, math.prod(shape)) if sample is None else sample, (1, *shape))
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from cw_jax._jaxpr import analysis, rounding
+from cw_jax._jaxpr import analysis, marks, rounding
 from cw_jax._jaxpr.feedback import Feedback, feedback_of
 from cw_jax._jaxpr.gradient_rules import Rules, substitutes, with_rules
 from cw_jax._jaxpr.tracing import Traced
@@ -31,7 +31,7 @@ class Classifier(struct.PyTreeNode):
 
     @classmethod
     def of(cls, model: Model, example: jax.ShapeDtypeStruct, sample: Sample) -> "Classifier":
-        single = trace_batch(model, 1, example, sample)
+        single = trace_batch(model, 1, example, sample, for_search=True)
         calls_back, defended = analysis.calls_back(single), Defended.of(model)
         # Without its key a JAX model cannot vary between draws, and must pass the checks on a fixed model.
         random = defended.random and (calls_back or analysis.uses_argument(single, 1))
@@ -59,6 +59,17 @@ class Classifier(struct.PyTreeNode):
     def may_mislead(self) -> bool:
         """Whether the gradient could be at odds with the model's values."""
         return bool(self.steps) or not analysis.is_plain(self.single)
+
+    @property
+    def framework(self) -> str:
+        """How the parts that are not written in JAX are run."""
+        return "; ".join(dict.fromkeys(analysis.notes(self.single, marks.FRAMEWORK)))
+
+    @property
+    def hosted(self) -> list[tuple[str, int]]:
+        """For each PyTorch module that is called back, its device and the number of values that one pass computes."""
+        notes = map(str.split, analysis.notes(self.single, marks.HOST))
+        return [(device, int(values) * self.draws.per_pass) for device, values in notes]
 
     @property
     def has_kinks(self) -> bool:

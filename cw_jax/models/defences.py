@@ -11,6 +11,8 @@ from flax import struct
 
 from cw_jax._jaxpr.marks import asking_for_substitutes, borrowing_gradient, constant, lending
 from cw_jax.core.arguments import require_count, require_range
+from cw_jax.models.frameworks import as_function
+from cw_jax.models.outputs import logits_in
 
 Function = Callable[[jax.Array], jax.Array]
 JUDGING_DRAWS = 256
@@ -27,7 +29,7 @@ class Defended(struct.PyTreeNode):
 
     @classmethod
     def of(cls, model: Function) -> "Defended":
-        return model if isinstance(model, Defended) else cls(model)
+        return model if isinstance(model, Defended) else cls(as_function(model))
 
     def __call__(self, x: jax.Array, key: jax.Array | None = None) -> jax.Array:
         if not self.random:
@@ -72,10 +74,11 @@ def bpda(forward: Function, backward: Function | None = None) -> Function:
         >>> float(quantise(1.2)), float(jax.grad(quantise)(1.2))
         (1.0, 1.0)
     """
+    exactly, smoothly = as_function(forward), None if backward is None else as_function(backward)
 
     def apply(x: jax.Array) -> jax.Array:
         x = jnp.asarray(x)
-        exact, smooth = constant(forward(constant(x))), backward(lending(x)) if backward else x
+        exact, smooth = constant(logits_in(exactly(constant(x)))), logits_in(smoothly(lending(x))) if smoothly else x
         if exact.shape != smooth.shape:
             raise ValueError(f"bpda's forward returns shape {exact.shape} but its backward {smooth.shape}.")
         return borrowing_gradient(exact, smooth) if jnp.issubdtype(exact.dtype, jnp.floating) else exact
@@ -90,7 +93,7 @@ def substitute_gradients(model: Callable[..., jax.Array]) -> Function:
     result's `record.substitutions` names what was substituted.
 
     Args:
-        model: A JAX model, which may be wrapped in `eot` or `guarded`.
+        model: A model, which may be wrapped in `eot` or `guarded`.
 
     Returns:
         A model for any attack. Outside an attack it is the same as `model`.
@@ -105,7 +108,7 @@ def substitute_gradients(model: Callable[..., jax.Array]) -> Function:
         return model.replace(logits=substitute_gradients(model.logits))
     if not callable(model):
         raise TypeError(f"substitute_gradients takes a model, from a batch to its logits; got {type(model).__name__}.")
-    takes_key = _takes_key(model)
+    takes_key = _takes_key(model := as_function(model))
 
     def apply(x: jax.Array, key: jax.Array | None = None) -> jax.Array:
         x = asking_for_substitutes(jnp.asarray(x))
@@ -132,6 +135,7 @@ def eot(fn: Callable[..., jax.Array], draws: int = 8, success_rate: float = 0.9)
     """
     if not callable(fn):
         raise TypeError(f"eot takes a function of a batch and a key; got {type(fn).__name__}.")
+    fn = as_function(fn)
     with_key = fn if _takes_key(fn) else lambda x, key: fn(x)
     rate = require_range("success_rate", success_rate, 0, 0.9991)
     return Defended(with_key, None, True, require_count("draws", draws, 2), rate)

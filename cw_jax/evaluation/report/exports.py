@@ -89,6 +89,7 @@ def threat_model(result: Result) -> dict[str, str]:
             else {}
         ),
         "device": f"{record.device}, in {record.precision}",
+        **({"model": record.framework} if record.framework else {}),
         "gradient": _gradient(record.substitutions),
         "attack": record.attack,
         "key": str(np.asarray(record.key).tolist()),

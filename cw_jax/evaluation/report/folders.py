@@ -1,6 +1,5 @@
 """An evaluation's folder. docs/reference.md gives the format."""
 
-import io
 import json
 import zipfile
 import zlib
@@ -33,16 +32,15 @@ def require_free(folder: Path, overwrite: bool, own_norms: Iterable[str] = ()) -
 
 def write(folder: Path, findings: Findings, overwrite: bool) -> None:
     require_free(folder, overwrite, findings.results)
-    html, summary, arrays = page.page(findings), exports.json_text(findings), io.BytesIO()
+    html, summary = page.page(findings), exports.json_text(findings)
     columns: dict[str, Any] = {f"distance in {norm}": distance for norm, distance in findings.distances.items()}
     columns |= {} if findings.x is None else {"x": results.storable(findings.x)}
-    np.savez_compressed(arrays, allow_pickle=False, correct=findings.correct, **columns)
     # The summary comes last, so that a folder left half written does not open as a mix of two evaluations.
     (folder / SUMMARY).unlink(missing_ok=True)
     for norm, result in findings.results.items():
         results.save(folder / f"{norm}.npz", result)
     exports.input_table(findings).to_csv(folder / TABLE)
-    atomic.write(folder / INPUTS, arrays.getvalue())
+    atomic.write_arrays(folder / INPUTS, correct=findings.correct, **columns)
     atomic.write(folder / PAGE, html)
     atomic.write(folder / SUMMARY, summary)
     for norm in norms.NAMES.keys() - findings.results.keys():

@@ -11,9 +11,9 @@ from cw_jax.core.result import Result
 from cw_jax.evaluation.diagnostics import WARNING, Check
 from cw_jax.evaluation.findings import Findings
 from cw_jax.evaluation.table import inert
+from cw_jax.files.tables import TRUTH
 
 UNKNOWN = "not recorded"
-TRUTH = {"true": "1", "false": "0"}
 
 
 def read(summary: dict[str, Any], results: dict[str, Result], table: Path) -> Findings:

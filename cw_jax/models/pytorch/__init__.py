@@ -9,15 +9,18 @@ if TYPE_CHECKING:
     import torch
 
 
-def from_torch(module: "torch.nn.Module") -> Callable[[jax.typing.ArrayLike], jax.Array]:
+def from_torch(module: "torch.nn.Module", *, translate: bool = True) -> Callable[[jax.typing.ArrayLike], jax.Array]:
     """A PyTorch module as a model. Inputs keep their layout, so images are usually NCHW.
 
-    The module runs in PyTorch, on its own device and with its current weights, once for each gradient. It runs under
-    the `torch.autocast` in force where the attack is called. If it has no gradient, as an int8 module has none, the
-    model can be called, but needs `cw.models.bpda` to be attacked.
+    Every call takes a bare module too. This is for use inside a function of your own, and for `translate`.
+
+    An attack searches on a translation into JAX, and takes its verdict from the module. If there is no translation, or
+    outside an attack, the module itself runs, under the `torch.autocast` in force. Its current weights are used.
 
     Args:
-        module: From a batch to one tensor of logits or probabilities, in evaluation mode. It may be TorchScript.
+        module: From a batch to logits or probabilities, in evaluation mode. It may be TorchScript.
+        translate: If false, the search too runs the module itself. That starts sooner, but each pass is slower, and
+            hidden gradients stay hidden.
 
     Returns:
         A function from a batch to its logits, which JAX can compile, vmap and differentiate in reverse mode.
@@ -34,4 +37,4 @@ def from_torch(module: "torch.nn.Module") -> Callable[[jax.typing.ArrayLike], ja
     """
     from cw_jax.models.pytorch.model import TorchModel
 
-    return TorchModel(module)
+    return TorchModel(module, translate)

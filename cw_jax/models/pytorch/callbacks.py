@@ -20,7 +20,7 @@ Graph = tuple[torch.Tensor, torch.Tensor]
 
 # Graphs hold weights, so they go with their module and not with the compiled programs.
 _graphs: "weakref.WeakKeyDictionary[torch.nn.Module, dict[int, Graph]]" = weakref.WeakKeyDictionary()
-_numbers, _lock = itertools.count(), threading.Lock()
+_numbers, _lock, _running = itertools.count(), threading.Lock(), threading.RLock()
 
 
 # Callbacks compare by value, which bound methods do not, so that compiled programs are reused.
@@ -39,7 +39,9 @@ class Forward:
             _, logits = graph = self.runner.graph(batch)
             number = _keep(self.runner.module, graph)
         else:
-            logits = self.runner.logits(batch)
+            # Each core takes its own verdicts, and a module need not be safe for threads.
+            with _running:
+                logits = self.runner.logits(batch)
         tickets = _tickets(number, len(batch))
         return _for_jax(_to_numpy(logits, self.logit_dtype), leading), _for_jax(tickets, leading)
 

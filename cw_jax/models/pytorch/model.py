@@ -1,7 +1,8 @@
-"""The JAX side of a PyTorch model: host callbacks, and the rule that differentiates them."""
+"""The JAX side of a PyTorch model: its translation, or host callbacks with the rule that differentiates them."""
 
 import contextlib
 import functools
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -11,12 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from cw_jax._jaxpr.context import is_traced
-from cw_jax._jaxpr.marks import as_logits
+from cw_jax._jaxpr import marks
+from cw_jax._jaxpr.context import is_traced, trace_state
+from cw_jax.models import tracing_context
 from cw_jax.models.pytorch.callbacks import Backward, Forward
 from cw_jax.models.pytorch.probe import Probe, why_no_gradient
 from cw_jax.models.pytorch.runner import Runner
-from cw_jax.models.sample_input import SAMPLE_INPUT
+from cw_jax.models.pytorch.translation import translated
+from cw_jax.models.pytorch.translation.graph import Untranslatable
 
 Residuals = tuple[jax.Array, jax.Array]
 
@@ -24,23 +27,33 @@ Residuals = tuple[jax.Array, jax.Array]
 class TorchModel:
     """Owns the module. Traces and compiled programs, which outlive the model in caches, refer to it weakly."""
 
-    def __init__(self, module: torch.nn.Module) -> None:
+    def __init__(self, module: torch.nn.Module, translate: bool) -> None:
         if not isinstance(module, torch.nn.Module):
             raise TypeError(f"from_torch takes a torch.nn.Module; got {type(module).__name__}.")
-        self.module = module
+        if any(weight.is_cuda for weight in module.parameters()):
+            # Otherwise JAX takes three quarters of the GPU's memory when it starts.
+            os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        self.module, self.translate = module, translate
 
     def __call__(self, x: jax.typing.ArrayLike) -> jax.Array:
         batch = jnp.asarray(x)
         batch = batch if batch.dtype == jnp.float64 else batch.astype(jnp.float32)
         sample = _sample(batch)
         probe = Probe.of(Runner.of(self.module, sample.dtype), sample)
-        logits = _differentiable(probe, sample)(batch)
-        # This changes no value. It declares the module's rounding, so that successes allow for it.
-        bits = min(probe.mantissa_bits, jnp.finfo(logits.dtype).nmant)
-        logits += jax.lax.reduce_precision(jnp.zeros((), logits.dtype), 8, bits)
-        if probe.tail:
-            return probe.tail(as_logits(logits))
-        return logits if probe.may_squash else as_logits(logits)
+        if not tracing_context.current().for_search:
+            return _called_back(probe, sample, batch)
+        try:
+            if not self.translate:
+                raise Untranslatable("translate is False")
+            if tracing_context.current().own_trace != trace_state():
+                raise Untranslatable("it is inside your own jit or vmap, where a translation could keep old weights")
+            function = translated(probe, np.repeat(sample[None], len(batch), 0))
+        except Untranslatable as reason:
+            batch = marks.noting(batch, marks.FRAMEWORK, f"PyTorch, called back because {reason}")
+            batch = marks.noting(batch, marks.HOST, f"{probe.runner.device} {probe.activations}")
+            return _called_back(probe, sample, batch)
+        output = function(marks.noting(batch, marks.FRAMEWORK, "PyTorch, translated to JAX"))
+        return output if probe.may_squash else marks.as_logits(output)
 
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         # JAX returns from a call before it has run, so `attack(from_torch(Net()), x)` needs the module a while longer.
@@ -49,9 +62,19 @@ class TorchModel:
             threading.Thread(target=_hold_until_ready, args=(vars(self), pending), daemon=True).start()
 
 
+def _called_back(probe: Probe, sample: np.ndarray, batch: jax.Array) -> jax.Array:
+    logits = _differentiable(probe, sample)(batch)
+    # This changes no value. It declares the module's rounding, so that successes allow for it.
+    bits = min(probe.mantissa_bits, jnp.finfo(logits.dtype).nmant)
+    logits += jax.lax.reduce_precision(jnp.zeros((), logits.dtype), 8, bits)
+    if probe.tail:
+        return probe.tail(marks.as_logits(logits))
+    return logits if probe.may_squash else marks.as_logits(logits)
+
+
 def _sample(batch: jax.Array) -> np.ndarray:
     """One input on which it is safe to try the module."""
-    sample = SAMPLE_INPUT.get()
+    sample = tracing_context.current().sample
     if sample is None or sample.shape != batch.shape[1:]:
         known = len(batch) > 0 and not is_traced(batch)
         sample = np.asarray(batch)[0] if known else np.full(batch.shape[1:], 0.5)

@@ -17,6 +17,8 @@ MATRIX_PRODUCTS = {"mm", "bmm", "addmm", "addbmm", "baddbmm", "_addmm_activation
 class Operation(NamedTuple):
     name: str  # Such as "aten::addmm".
     mantissa_bits: int
+    narrow: bool  # It gives half precision, or takes its products in bfloat16.
+    values: int  # In its results.
     random: bool
     dropout: bool
     updates_statistics: bool
@@ -57,10 +59,13 @@ class Recorder(TorchDispatchMode):
         # Fused attention and recurrent layers are tagged as random even when their dropout is off.
         rate = given.get("dropout_p", given.get("dropout", given.get("p") if "dropout" in name else None))
         random = torch.Tag.nondeterministic_seeded in func.tags and rate != 0 and given.get("train") is not False
+        bits = min((_mantissa_bits(name, result) for result in results), default=FLOAT64_BITS)
         self.operations.append(
             Operation(
                 name,
-                min((_mantissa_bits(name, result) for result in results), default=FLOAT64_BITS),
+                bits,
+                bits < TF32_BITS or any(result.dtype == torch.float16 for result in results),
+                sum(result.numel() for result in results),
                 random,
                 dropout=random and (rate is not None or "bernoulli" in name),
                 updates_statistics=bool(statistics),

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from cw_jax.models.pytorch.operations import Operation, Recorder
+from cw_jax.models.pytorch.operations import TF32_BITS, Operation, Recorder
 from cw_jax.models.pytorch.runner import Runner
 from cw_jax.models.pytorch.snapshot import Snapshot
 from cw_jax.models.pytorch.tail import Tail
@@ -36,17 +36,23 @@ class Probe(NamedTuple):
     output_shape: tuple[int, ...]
     double_output: bool
     mantissa_bits: int  # Of the coarsest float type in use.
+    narrow: bool  # Some of its values are stored in a type narrower than float32.
+    activations: int  # The values that it computes for one input.
     random: bool
     may_squash: bool  # Its last operations could turn logits into probabilities.
     tail: Tail | None  # If so, those operations, where JAX can take them over. `runner` then stops before them.
+
+    @property
+    def uses_tf32(self) -> bool:
+        return self.mantissa_bits == TF32_BITS and not self.narrow
 
     @classmethod
     def of(cls, runner: Runner, sample: np.ndarray) -> "Probe":
         pair = np.stack([sample, sample])
         _refuse_batch_statistics(runner.module)
-        with _trial(runner.module) as trial:
+        with trial(runner.module) as run:
             logits = runner.logits(pair)
-        _refuse_training(runner, pair, trial)
+        _refuse_training(runner, pair, run)
         if logits.shape[:1] != (2,) or not logits.is_floating_point():
             raise ValueError(
                 "The module must return logits, which are floats, with a row for each input. For 2 inputs it returned "
@@ -55,15 +61,17 @@ class Probe(NamedTuple):
         shape = tuple(logits.shape[1:])
         input_bits = np.finfo(np.float64 if runner.dtype == torch.float64 else np.float32).nmant
         runner, tail = dataclasses.replace(runner, repeat_lone_row=not _takes_lone_row(runner, sample, shape)), None
-        if may_squash := _may_squash(trial.operations):
-            with _trial(runner.module):
+        if may_squash := _may_squash(run.operations):
+            with trial(runner.module):
                 tail = runner.tail(pair)
         return cls(
             dataclasses.replace(runner, intercepted=tail.places) if tail else runner,
             (sum(tail.widths),) if tail else shape,
             logits.dtype == torch.float64,
-            min([input_bits, *(operation.mantissa_bits for operation in trial.operations)]),
-            any(operation.random for operation in trial.operations),
+            min([input_bits, *(operation.mantissa_bits for operation in run.operations)]),
+            any(operation.narrow or operation.quantised for operation in run.operations),
+            sum(operation.values for operation in run.operations) // len(pair),
+            any(operation.random for operation in run.operations),
             may_squash,
             tail,
         )
@@ -77,7 +85,7 @@ def _may_squash(operations: list[Operation]) -> bool:
 
 def why_no_gradient(runner: Runner, sample: np.ndarray) -> str | None:
     """The reason that autograd cannot go from the logits to the input, if there is one."""
-    with _trial(runner.module) as trial:
+    with trial(runner.module) as run:
         try:
             inputs, logits = runner.graph(sample[None])
             steps = _steps_between(inputs, logits)
@@ -90,7 +98,7 @@ def why_no_gradient(runner: Runner, sample: np.ndarray) -> str | None:
             if isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error):
                 raise
             return f'asked for one, PyTorch says "{str(error).strip().splitlines()[-1]}".'
-    if quantised := [operation.name for operation in trial.operations if operation.quantised]:
+    if quantised := [operation.name for operation in run.operations if operation.quantised]:
         return f"it is quantised to int8, and {quantised[0]} has no derivative."
     if steps:
         return "it uses an operator that has no derivative."
@@ -98,22 +106,22 @@ def why_no_gradient(runner: Runner, sample: np.ndarray) -> str | None:
 
 
 @contextlib.contextmanager
-def _trial(module: torch.nn.Module) -> Iterator[Trial]:
+def trial(module: torch.nn.Module) -> Iterator[Trial]:
     with _lock:
         snapshot = Snapshot(module)
         recorder = Recorder(snapshot.before_write)
-        trial = Trial(recorder.operations, [])
+        run = Trial(recorder.operations, [])
         try:
             # Once torch.compile has met a dispatch mode, it never compiles that code again.
             with torch.compiler.set_stance("force_eager"), recorder:
-                yield trial
+                yield run
         finally:
-            trial.changed.extend(snapshot.restore())
+            run.changed.extend(snapshot.restore())
 
 
 def _takes_lone_row(runner: Runner, sample: np.ndarray, shape: tuple[int, ...]) -> bool:
     # The same input ran as a pair, so any failure comes from the lost batch axis.
-    with _trial(runner.module), contextlib.suppress(Exception):
+    with trial(runner.module), contextlib.suppress(Exception):
         return runner.logits(sample[None]).shape == (1, *shape)
     return False
 
@@ -125,15 +133,15 @@ def _refuse_batch_statistics(module: torch.nn.Module) -> None:
             raise ValueError(f"The module's {_title(name, layer)} is in training mode. Call module.eval() first.")
 
 
-def _refuse_training(runner: Runner, batch: np.ndarray, trial: Trial) -> None:
+def _refuse_training(runner: Runner, batch: np.ndarray, run: Trial) -> None:
     """Refuse what `module.eval()` would stop. Other noise, and dropout switched back on after it, may be a defence."""
     module = runner.module
     training = _in_training(module)
-    dropouts = sum(operation.dropout for operation in trial.operations) if getattr(module, "training", False) else 0
-    if training and (dropouts or trial.changed):
-        with _trial(module) as evaluated, _evaluation_mode([layer for _, layer in training]):
+    dropouts = sum(operation.dropout for operation in run.operations) if getattr(module, "training", False) else 0
+    if training and (dropouts or run.changed):
+        with trial(module) as evaluated, _evaluation_mode([layer for _, layer in training]):
             runner.logits(batch)
-        if updated := [name for name in trial.changed if name not in evaluated.changed]:
+        if updated := [name for name in run.changed if name not in evaluated.changed]:
             raise ValueError(
                 f"The module is in training mode, where each call changes {updated[0]!r}. Call module.eval() first."
             )
@@ -144,7 +152,7 @@ def _refuse_training(runner: Runner, batch: np.ndarray, trial: Trial) -> None:
                 "mode. Call module.eval() first. If dropout is a defence, then call train() on those layers alone, "
                 "and wrap the model in cw.models.eot."
             )
-    if any(operation.updates_statistics for operation in trial.operations):
+    if any(operation.updates_statistics for operation in run.operations):
         raise ValueError(
             "The module updates running statistics at each call, as in training mode. Call module.eval() before "
             "torch.jit.trace or torch.export, and pass training=False to functional batch norm."

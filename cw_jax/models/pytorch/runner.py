@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
+from cw_jax.models.outputs import logits_in
 from cw_jax.models.pytorch.interception import Interceptor
 from cw_jax.models.pytorch.tail import Tail, TailFinder
 
@@ -23,6 +24,7 @@ class Runner:
     dtype: torch.dtype
     autocast: tuple[tuple[str, torch.dtype], ...]  # For each device type on which it is enabled.
     inference_weights: bool = dataclasses.field(repr=False)
+    recurrent: bool = dataclasses.field(repr=False)  # cuDNN gives no gradient for such layers in evaluation mode.
     repeat_lone_row: bool = False  # For a module in which squeeze() would drop a batch axis of length 1.
     # Of the squashing operators whose operands are returned in place of the output. See `Tail`.
     intercepted: tuple[int, ...] = dataclasses.field(default=(), repr=False)
@@ -41,7 +43,9 @@ class Runner:
         like = next(floats, torch.from_numpy(np.zeros(0, input_dtype)))
         enabled = filter(torch.is_autocast_enabled, _device_types(like.device))
         autocast = tuple((device_type, torch.get_autocast_dtype(device_type)) for device_type in enabled)
-        return cls(weakref.ref(module), like.device, like.dtype, autocast, any(map(torch.is_inference, weights)))
+        inference = any(map(torch.is_inference, weights))
+        recurrent = like.is_cuda and any(isinstance(layer, torch.nn.RNNBase) for layer in module.modules())
+        return cls(weakref.ref(module), like.device, like.dtype, autocast, inference, recurrent)
 
     @property
     def module(self) -> torch.nn.Module:
@@ -51,35 +55,39 @@ class Runner:
             )
         return module
 
+    def whole(self) -> "Runner":
+        """One that returns the module's own output."""
+        return dataclasses.replace(self, intercepted=())
+
     def logits(self, batch: np.ndarray) -> torch.Tensor:
-        with self._modes(gradients=False, autocast=dict(self.autocast)):
-            return self._apply(self._tensor(batch))
+        with self.modes(gradients=False, autocast=dict(self.autocast)):
+            return self.apply(self.tensor(batch))
 
     def tail(self, pair: np.ndarray) -> Tail | None:
-        finder = TailFinder(inputs := self._tensor(pair))
-        with self._modes(gradients=False, autocast=dict(self.autocast)), finder.watching():
-            output = self._apply(inputs)
+        finder = TailFinder(inputs := self.tensor(pair))
+        with self.modes(gradients=False, autocast=dict(self.autocast)), finder.watching():
+            output = self.apply(inputs)
         return finder.tail(output)
 
     def graph(self, batch: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
         """The inputs and the logits, with autograd's record between them."""
         weights = _CopyInferenceTensors() if self.inference_weights else contextlib.nullcontext()
-        with self._modes(gradients=True, autocast=dict(self.autocast)), weights:
-            inputs = self._tensor(batch).requires_grad_()
+        with self.modes(gradients=True, autocast=dict(self.autocast)), weights:
+            inputs = self.tensor(batch).requires_grad_()
             # The module may normalise its input in place, which autograd forbids on a leaf.
-            return inputs, self._apply(inputs.clone())
+            return inputs, self.apply(inputs.clone())
 
     def gradient(
         self, inputs: torch.Tensor, logits: torch.Tensor, cotangent: np.ndarray, retain_graph: bool = False
     ) -> torch.Tensor:
-        with self._modes(gradients=False, autocast={}):
+        with self.modes(gradients=False, autocast={}):
             weights = torch.tensor(cotangent, dtype=logits.dtype, device=logits.device)
             return torch.autograd.grad(logits, inputs, weights, retain_graph=retain_graph)[0]
 
-    def _tensor(self, batch: np.ndarray) -> torch.Tensor:
+    def tensor(self, batch: np.ndarray) -> torch.Tensor:
         return torch.tensor(batch, dtype=self.dtype, device=self.device)
 
-    def _apply(self, inputs: torch.Tensor) -> torch.Tensor:
+    def apply(self, inputs: torch.Tensor) -> torch.Tensor:
         repeated = self.repeat_lone_row and len(inputs) == 1
         batch = torch.cat([inputs, inputs]) if repeated else inputs
         if self.intercepted:
@@ -87,7 +95,7 @@ class Runner:
                 self.module(batch)
             output = interceptor.operands(len(batch))
         else:
-            output = self.module(batch)
+            output = logits_in(self.module(batch))
         if not isinstance(output, torch.Tensor):
             raise TypeError(
                 f"The module must return one tensor of logits, but returned a {type(output).__name__}. "
@@ -96,9 +104,11 @@ class Runner:
         return output[:1] if repeated else output
 
     @contextlib.contextmanager
-    def _modes(self, gradients: bool, autocast: dict[str, torch.dtype]) -> Iterator[None]:
+    def modes(self, gradients: bool, autocast: dict[str, torch.dtype]) -> Iterator[None]:
         """A callback may run on a new thread or on the user's, so no mode is left to the thread."""
         with contextlib.ExitStack() as stack:
+            if self.recurrent:
+                stack.enter_context(torch.backends.cudnn.flags(enabled=False))
             if torch.is_inference_mode_enabled():
                 stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.set_grad_enabled(gradients))
