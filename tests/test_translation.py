@@ -295,3 +295,16 @@ def test_bare_modules_suit_the_wrappers_and_the_other_calls():
     assert_close_above(ATTACK(linear(), torch.tensor(X)).distance, 0.2)
     evaluation = cw.evaluate(linear(), X, [0], "l2", passes=100, surrogate=three_classes(), progress=False)
     assert evaluation.model_name == "Linear" and TRANSLATED in evaluation.to_html()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("translate", [True, False])
+@pytest.mark.parametrize("recurrent", [True, False])
+def test_a_cuda_module_beside_jax(translate, recurrent):
+    torch.manual_seed(0)
+    layers = nn.Conv2d(3, 64, 3), nn.ReLU(), nn.Conv2d(64, 64, 3), nn.ReLU(), nn.Flatten(), nn.Linear(1024, 10)
+    rows = Custom(lambda self, x: self.rnn(x.flatten(2))[0][:, -1], rnn=nn.LSTM(64, 10, batch_first=True))
+    module, x = (rows if recurrent else nn.Sequential(*layers)).cuda().eval(), torch.rand(64, 3, 8, 8).cuda()
+    result = run(ATTACK, cw.models.from_torch(module, translate=translate), x)
+    assert result.success.all() and (result.record.framework == TRANSLATED) == translate
+    assert np.all(module(torch.tensor(result.x).cuda()).argmax(1).cpu().numpy() != result.label)

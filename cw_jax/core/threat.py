@@ -93,7 +93,7 @@ class Threat(struct.PyTreeNode):
 
 def as_array(value: ArrayLike) -> chex.Array:
     """NumPy for host data, so that describing a call compiles nothing and copies no large array."""
-    if isinstance(value, jax.Array):
+    if isinstance(value, jax.Array | np.memmap):
         return value
     value = on_host(value) if hasattr(value, "detach") or hasattr(value, "columns") else value
     traced = isinstance(value, list | tuple) and any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))

@@ -52,12 +52,10 @@ def transfer(
         >>> cw.transfer(lambda x: 2 * x, stricter, np.float32([[0.7, 0.3]]), [0], confidences=[0, 1])["targeted"]
         array([0., 1.])
     """
+    (x, labels, *_), settings = as_arrays(source, x, labels, settings)
     if labels is None or "confidence" in settings:
         raise TypeError("transfer takes the true labels, and a list of confidences in place of confidence.")
     attack = attacks.l2() if attack is None else attack
-    (x, labels, *_), settings = as_arrays(source, x, labels, settings)
-    if labels is None:
-        raise ValueError("transfer needs the true labels.")
     study = Study.of(attack, source, x, labels, settings)
     own, classes = study.inputs.label, study.setting.model.classes
     named = receivers if isinstance(receivers, Mapping) else {"receiver": receivers}

@@ -53,7 +53,7 @@ def _holds_examples(data: object) -> bool:
 
 def _is_pair(item: Any) -> bool:
     """Of inputs and their labels, which have fewer axes or another length."""
-    if not isinstance(item, list | tuple) or len(item) != 2 or isinstance(item[0], list | tuple | Mapping):
+    if not isinstance(item, list | tuple) or len(item) < 2 or isinstance(item[0], list | tuple | Mapping):
         return False
     return _is_picture(item[0]) or np.shape(item[0]) not in ((), np.shape(item[1]))
 

@@ -17,6 +17,7 @@ from experiments.benchmark import (
     scale_suites,
     subjects,
     timing_suites,
+    torch_suites,
     workflow_suites,
 )
 
@@ -27,6 +28,7 @@ MODULES = (
     masked_suites,
     black_box_suites,
     workflow_suites,
+    torch_suites,
     scale_suites,
     timing_suites,
     accelerator_suites,

@@ -102,12 +102,16 @@ def timed(function):
     return jax.block_until_ready(function()), time.perf_counter() - began
 
 
-def pytorch_pass(subject, memory_format):
-    """Seconds for one input's logits and gradient, at the best batch size."""
-    model, times = copy.deepcopy(subject.torch).to(DEVICE, memory_format=memory_format), []
-    for size in (16, 32, 64, 128, 256) if DEVICE == "cpu" else (256, 1024, 4096):
-        x = _tensor(np.resize(subject.x, (size, *subject.x.shape[1:]))).to(memory_format=memory_format)
-        times.append(np.median([_forward_and_backward(model, x) for _ in range(15)]) / size)
+def pytorch_pass(module, images, memory_format):
+    """Seconds for one input's logits and gradient, at the best batch size. `images` are NHWC."""
+    model, times = copy.deepcopy(module).to(DEVICE, memory_format=memory_format), []
+    large = images.shape[1] > 100
+    sizes = (16, 32, 64, 128, 256) if DEVICE == "cpu" else (256, 1024, 4096)
+    for size in sizes[:4] if large else sizes:
+        x = _tensor(np.resize(images, (size // 16 if large else size, *images.shape[1:]))).to(
+            memory_format=memory_format
+        )
+        times.append(np.median([_forward_and_backward(model, x) for _ in range(3 if large else 15)]) / len(x))
     return min(times)
 
 

@@ -40,7 +40,7 @@ def pass_time(bench):
 
     def one_round(subject):
         mine = ours(cw.attacks.l2(), subject)
-        bare = (pytorch_pass(subject, layout) for layout in layouts.values())
+        bare = (pytorch_pass(subject.torch, subject.x, layout) for layout in layouts.values())
         return mine.seconds / mine.passes / len(subject.x), *bare
 
     for subject in bench.subjects(mnist_smallcnn_regular=32, cifar_resnet20=16):

@@ -1,15 +1,11 @@
-"""The costs of whole workflows: evaluating a model, and attacking through PyTorch."""
+"""The cost of a whole evaluation, with its checks and its report."""
 
 from unittest import mock
-
-import numpy as np
-import torch
 
 import cw_jax as cw
 from cw_jax.evaluation.evaluate import CURVE_STEPS
 from cw_jax.evaluation.study import Study
-from experiments.benchmark import peers
-from experiments.benchmark.measure import DEVICE, pytorch_pass, theirs, timed
+from experiments.benchmark.measure import timed
 
 
 def evaluate(bench):
@@ -33,19 +29,4 @@ def evaluate(bench):
     }
 
 
-def from_torch(bench):
-    for subject in bench.subjects(mnist_smallcnn_regular=64):
-        peer = theirs(peers.strongest("l2", 1000)["ALMA"], "l2", subject)
-        wrapped, x = cw.models.from_torch(subject.torch.to(DEVICE)), subject.x.transpose(0, 3, 1, 2)
-        attack = cw.attacks.minimal("l2", passes=100)
-        for _ in range(2):
-            result, seconds = timed(lambda: cw.run(attack, wrapped, x, subject.labels, progress=False))  # noqa: B023
-        yield {
-            "model": subject.name,
-            "pass / PyTorch's": seconds / result.passes.sum() / pytorch_pass(subject, torch.contiguous_format),
-            "distance / ALMA's": np.mean(result.distance / peer.distance),
-            "ALMA's time / ours": peer.seconds / seconds,
-        }
-
-
-SUITES = {suite.__name__: suite for suite in (evaluate, from_torch)}
+SUITES = {"evaluate": evaluate}
