@@ -32,7 +32,7 @@ class State(NamedTuple):
     earlier: jax.Array  # Its estimate before its last trial, or early in its first.
     current: jax.Array  # The one that is running.
     leader: jax.Array  # The strongest rival at the last point.
-    streak: jax.Array  # Successes in a row.
+    lead: jax.Array  # Of recent successes over failures.
     trial_count: jax.Array
     spent: jax.Array
     trial: chex.ArrayTree  # A `Trial`, or None between two.
@@ -74,15 +74,16 @@ class Allocation(Descent):
         unbounded = jnp.full_like(probe.distance, jnp.inf)
         trial, probe, seen = self.trials.tell(problem, state.trial, probe, pull_back, unbounded, jnp.bool_(False))
         unknown = jnp.isinf(state.earlier) & (jnp.arange(len(state.earlier)) == state.current)
+        inside = self.trials.ball.holds(problem, probe.point)
         state = state._replace(
             earlier=jnp.where(unknown, trial.candidate.estimate, state.earlier),
             leader=problem.clean.goal.rivals(probe.logits, 1)[0],
-            streak=(state.streak + 1) * (probe.met & self.trials.ball.holds(problem, probe.point)),
+            lead=jnp.maximum(state.lead + jnp.where(probe.met, 1, -1) * inside, 0),
             spent=state.spent + 1,
             trial=self.cut_short(trial, state.spent + 1),
         )
         # One success of a random model may be luck, and would end the search.
-        proven = state.streak >= (tuned.RANDOM_STREAK if problem.setting.model.draws.random else 1)
+        proven = state.lead >= (tuned.RANDOM_LEAD if problem.setting.model.draws.random else 1)
         return state, probe._replace(distance=jnp.where(proven, probe.distance, jnp.inf)), seen
 
     def runs_twin(self, state: State) -> jax.Array:

@@ -15,7 +15,7 @@ LEAST_PASSES = 54  # Before an input is out of reach. With fewer, a gradient tha
 EDGE = 0.035  # A class earns half of the passes if the margin that it lacks is this share of its last trial's progress.
 LEAST_PROGRESS = 0.03  # Of the margin that it has gained. Every trial is credited with this,
 LEAST_GAIN = 0.1  # and every class with this share of its clean margin.
-RANDOM_STREAK = 8  # Successes in a row that end the search on a random model.
+RANDOM_LEAD = 8  # The search on a random model ends when recent successes outnumber failures by this many.
 
 
 class Settings(minimal.Settings):
