@@ -87,12 +87,10 @@ def test_a_folder_that_cannot_be_written_is_found_first(tmp_path):
 
 
 def test_results_outlive_a_write_that_fails(tmp_path, monkeypatch):
-    def full_disk(path, content, write=atomic.write):
-        if "rows" in Path(path).name:
-            raise OSError("No space left on device")
-        write(path, content)
+    def full_disk(path, **arrays):
+        raise OSError("No space left on device")
 
-    monkeypatch.setattr(atomic, "write", full_disk)
+    monkeypatch.setattr(atomic, "write_arrays", full_disk)
     with pytest.warns(UserWarning, match="No space left"):
         assert_close_above(run(MINIMAL, two_classes(), X, checkpoint=tmp_path).distance, 0.2)
 

@@ -78,3 +78,9 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch, mnist):
     assert sorted(path.name for path in home.iterdir()) == ["images", "net.npz", "result.npz"]
     cw.save("~draft.npz", result)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["home", "~draft.npz"]
+
+
+def test_format_version_2_opens():
+    result = cw.load(Path(__file__).parent / "saved" / "version-2" / "folder" / "linf.npz")
+    assert result.norm == "linf" and result.success.any() and np.isfinite(result.allowance).all()
+    assert result.record.device != "unknown" and result.record.framework == ""

@@ -115,7 +115,7 @@ def test_forms_of_a_label(labels):
         (T, X, {"key": 0}, "jax.random.key"),
         (T, X, {"chunk_size": 0}, "chunk_size"),
         (lambda x: (T(x), x), X, {}, r"tuple.*\(1, 2\)"),
-        (lambda x: {"logits": T(x)}, X, {}, "dict.*logits"),
+        (lambda x: {"scores": T(x)}, X, {}, "dict.*scores"),
         (lambda x: T(x).argmax(1), X, {}, "floats"),
         (lambda x: T(x - x.mean(0)), X, {}, "mixes the rows"),
         (lambda x: T(x + np.random.normal(size=x.shape)), X, {}, "cw.models.eot"),
