@@ -71,6 +71,29 @@ def test_shapes_that_take_winograd(shapes):
 
 
 @pytest.mark.parametrize(
+    ("kernel", "stride", "channels", "groups"),
+    [(1, 2, 128, 1), (3, 2, 128, 1), (2, 3, 128, 1), (3, 1, 256, 1), (5, 2, 6, 6), (2, 3, 6, 6)],
+)
+def test_wide_and_depthwise_convolutions(kernel, stride, channels, groups):
+    weights = np.random.default_rng(0).normal(size=(kernel, kernel, channels // groups, channels)).astype(np.float32)
+    assert_same_when_tuned(lambda x: convolving(stride, groups)(x, weights.astype(x.dtype)), (1, 7, 8, channels))
+
+
+def channels_first_net(x, w):
+    """Each step but the last has a channels-last form."""
+    y = jax.nn.relu(lax.conv(x[None], w, (1, 1), "SAME") * jnp.arange(4.0)[:, None, None] + 0.1)
+    y = lax.reduce_window(y, -jnp.inf, lax.max, (1, 1, 3, 2), (1, 1, 2, 1), "SAME")
+    y = y * jax.nn.sigmoid(y.mean((2, 3)))[..., None, None]
+    y = jnp.concatenate([y[:, 1:3, ::2], jnp.pad(y, [(0, 0), (1, 0), (0, 0), (0, 0)])[:, :, ::2]], 1)
+    y = lax.reduce_window(y, 0.0, lax.add, (1, 1, 2, 1), (1, 1, 1, 1), "VALID")
+    return lax.conv(y[:, 2:5], w, (1, 2), "SAME").reshape(-1)
+
+
+def test_a_channels_first_net():
+    assert_same_when_tuned(jax.vmap(channels_first_net, (0, None)), (2, 3, 11, 4), (4, 3, 3, 3))
+
+
+@pytest.mark.parametrize(
     ("window", "strides", "padding"),
     [
         ((2, 2), (2, 2), "VALID"),
@@ -121,8 +144,10 @@ def pooling(size):
         ("convolution", "_two_columns_at_once", convolving(), 16, (3, 3, 16, 16)),
         ("convolution", "_product_then_shift", convolving(), 3, (3, 3, 3, 32)),
         ("convolution", "_transposed", convolving(stride=2), 8, (3, 3, 8, 8)),
-        ("convolution", "_elementwise", convolving(groups=8), 8, (3, 3, 1, 8)),
+        ("convolution", "_phase_by_phase", convolving(stride=2), 128, (1, 1, 128, 128)),
+        ("convolution", "_depthwise", convolving(groups=8), 8, (3, 3, 1, 8)),
         ("convolution", "_native", convolving(), 32, (5, 5, 32, 32)),
+        ("channels_last", "evaluate", lambda x, w: lax.conv(x, w, (1, 1), "SAME"), 2, (4, 17, 3, 3)),
         ("pooling", "_spread_tiles", pooling(2), 2, ()),
         ("pooling", "_spread_overlapping", pooling(3), 2, ()),
         ("storing", "stored", lambda x, w: x + convolving()(x, w), 8, (3, 3, 8, 8)),

@@ -16,6 +16,7 @@ AnyMesh = Mesh | AbstractMesh
 INPUTS = "cw_inputs"
 CPU_CACHE_VALUES = 100_000  # The largest activation of all lanes together should stay in one core's cache.
 CPU_MOST_LANES = 64
+CPU_LANES_FOR_WEIGHTS = 4  # If the weights outweigh the activations, this many lanes share each reading of them.
 ACCELERATOR_BYTES = 2**34  # Assumed of a device that does not say.
 BYTES_PER_ACTIVATION = 16  # A float32 value and its gradient, in half of the memory.
 ACCELERATOR_MOST_LANES = 2048
@@ -63,7 +64,9 @@ def best_lanes(model: Classifier, mesh: AnyMesh | None) -> int:
     elif model.hosted:
         count = min(_hosted_lanes(*module) for module in model.hosted)
     elif device.platform == "cpu":
-        count = min(CPU_CACHE_VALUES // max(model.activations), CPU_MOST_LANES)
+        largest = max(model.activations)
+        count = min(CPU_CACHE_VALUES // largest, CPU_MOST_LANES)
+        count = max(count, min(model.weights // largest, CPU_LANES_FOR_WEIGHTS))
     else:
         memory = (device.memory_stats() or {}).get("bytes_limit", ACCELERATOR_BYTES)
         count = min(memory // BYTES_PER_ACTIVATION // sum(model.activations), ACCELERATOR_MOST_LANES)

@@ -84,6 +84,10 @@ class Classifier(struct.PyTreeNode):
         """The number of values in each intermediate array of one pass."""
         return [size * self.draws.per_pass for size in analysis.activation_sizes(self.single)]
 
+    @property
+    def weights(self) -> int:
+        return sum(map(np.size, self.single.numbers))
+
     def __call__(self, x: jax.Array, key: jax.Array, *, verdict: bool = False, rules: Rules | None = None) -> Outputs:
         """With a leading axis of draws: those of one pass, or as many as a `verdict` takes."""
         model = self.single if rules is None else functools.partial(with_rules, self.single, rules)

@@ -12,6 +12,7 @@ import jax
 from jax.extend.core import JaxprEqn, Primitive, primitives
 
 from cw_jax._jaxpr import jaxprs
+from cw_jax._jaxpr.cpu import channels_last
 from cw_jax._jaxpr.cpu.convolution import convolution
 from cw_jax._jaxpr.cpu.pooling import max_pool_gradient
 from cw_jax._jaxpr.cpu.storing import joined_gradients
@@ -33,16 +34,19 @@ def tuned[Output](function: Callable[[], Output], *, hot: bool = True) -> Output
     Code that is not `hot` runs too seldom to repay the compile time of the fastest forms.
     """
     plain, output = jax.make_jaxpr(function, return_shape=True)()
-    fast = jaxprs.edited(plain, functools.partial(_replace, FASTEST_TO_RUN if hot else FASTEST_TO_COMPILE))
+    moved = plain
+    if hot and any(map(channels_last.is_channels_first, jaxprs.equations(plain))):
+        moved = jax.make_jaxpr(lambda: channels_last.evaluate(plain, []))()
+    fast = jaxprs.edited(moved, functools.partial(_replace, FASTEST_TO_RUN if hot else FASTEST_TO_COMPILE))
 
-    def call(jaxpr: Any) -> list[Any]:
-        return jax.core.eval_jaxpr(jaxprs.opened(jaxpr), plain.consts)
+    def call(jaxpr: Any, consts: list[Any]) -> list[Any]:
+        return jax.core.eval_jaxpr(jaxprs.opened(jaxpr), consts)
 
     if fast is plain:
-        return jax.tree.structure(output).unflatten(call(plain))
+        return jax.tree.structure(output).unflatten(call(plain, plain.consts))
     if hot:
         fast = jaxprs.edited(fast, functools.partial(_replace, {primitives.add_jaxvals_p: joined_gradients}))
-    values = jax.lax.platform_dependent(cpu=lambda: call(fast), default=lambda: call(plain))
+    values = jax.lax.platform_dependent(cpu=lambda: call(fast, moved.consts), default=lambda: call(plain, plain.consts))
     return jax.tree.structure(output).unflatten(values)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from cw_jax._jaxpr.cpu.windows import offsets, pad_space, shifted, taps
+from cw_jax._jaxpr.cpu.storing import stored
+from cw_jax._jaxpr.cpu.windows import interleaved, offsets, pad_space, shifted, taps
 from cw_jax._jaxpr.cpu.winograd import winograd
 
 FEW_CHANNELS = 4  # XLA's kernels vectorise over channels, and idle on so few.
@@ -18,13 +19,18 @@ NARROW = 16  # Output channels that fill only half of those vectors.
 LARGEST_KERNEL = 49  # Each position of the kernel is unrolled.
 WINOGRAD_CHANNELS = 32  # With fewer, its transforms cost more than its products save.
 WINOGRAD_OUTPUTS = 256  # Pixels in the batch needed to repay transforming the kernel.
+WIDE = 128  # Channels at which the products outweigh moving the inputs about.
 
 
 def convolution(x: jax.Array, kernel: jax.Array, *, layout_only: bool = False, **params: Any) -> jax.Array:
     """`conv_general_dilated`, taking the primitive's parameters."""
     (batch, feature, *space), (outputs, inputs, *kernel_space), result = params["dimension_numbers"]
     x = x.transpose(batch, *space, feature)
-    kernel = kernel.transpose(*kernel_space, inputs, outputs)
+    if math.prod(kernel.shape[axis] for axis in kernel_space) == 1:  # XLA folds a matrix's transpose into the product.
+        matrix = kernel.squeeze(kernel_space)
+        kernel = jnp.expand_dims(matrix if inputs < outputs else matrix.T, range(len(space)))
+    else:
+        kernel = kernel.transpose(*kernel_space, inputs, outputs)
     y = None if layout_only else _special_form(x, kernel, params)
     if y is None:
         y = lax.conv_general_dilated_p.bind(x, kernel, **{**params, "dimension_numbers": _layout(x.ndim)})
@@ -47,10 +53,14 @@ def _special_form(x: jax.Array, kernel: jax.Array, params: dict[str, Any]) -> ja
             return _product_then_shift(x, kernel, padding)
         return _dense(pad_space(x, padding), kernel, strides)
     if ordinary and groups == 1 and set(strides) == {1}:
+        if min(kernel.shape[-2:]) >= WIDE:
+            return _phase_by_phase(x, kernel, padding, dilation, _dense)
         return _transposed(x, kernel, padding, dilation)
     if ordinary and groups == x.shape[-1] == kernel.shape[-1] and math.prod(kernel.shape[:-2]) <= LARGEST_KERNEL:
-        gaps = [(low, high, gap - 1) for (low, high), gap in zip(padding, dilation, strict=True)]
-        return _elementwise(lax.pad(x, np.float32(0), [(0, 0, 0), *gaps, (0, 0, 0)]), kernel, strides)
+        if set(dilation) == {1}:
+            return _depthwise(pad_space(x, padding), kernel, strides)
+        if set(strides) == {1}:
+            return _phase_by_phase(stored(x), kernel, padding, dilation, _elementwise)
     return None
 
 
@@ -65,7 +75,7 @@ def _dense(x: jax.Array, kernel: jax.Array, strides: Sequence[int]) -> jax.Array
     if unrolled and inputs == 1:
         return _elementwise(x, kernel, strides)
     if math.prod(window) == 1 or (unrolled and inputs <= FEW_CHANNELS):
-        return jnp.concatenate(taps(x, window, strides), -1) @ kernel.reshape(-1, outputs)
+        return _one_product(x, kernel, strides)
     if unstrided and _few_outputs(kernel):
         return _product_then_shift(x, kernel, [(0, 0)] * len(window))
     pixels = math.prod([len(x), *(size - width + 1 for size, width in zip(x.shape[1:-1], window, strict=True))])
@@ -73,12 +83,18 @@ def _dense(x: jax.Array, kernel: jax.Array, strides: Sequence[int]) -> jax.Array
         return winograd(x, kernel, functools.partial(_dense, strides=strides))
     if unstrided and outputs <= NARROW and x.shape[-2] > window[-1] > 1:
         return _two_columns_at_once(x, kernel)
+    if unrolled and min(inputs, outputs) >= 2 * WIDE:
+        return _one_product(x, kernel, strides)
     return _native(x, kernel, strides)
 
 
 def _few_outputs(kernel: jax.Array) -> bool:
     *window, inputs, outputs = kernel.shape
     return 1 < math.prod(window) <= LARGEST_KERNEL and outputs <= FEW_CHANNELS < inputs
+
+
+def _one_product(x: jax.Array, kernel: jax.Array, strides: Sequence[int]) -> jax.Array:
+    return jnp.concatenate(taps(x, kernel.shape[:-2], strides), -1) @ kernel.reshape(-1, kernel.shape[-1])
 
 
 def _native(x: jax.Array, kernel: jax.Array, strides: Sequence[int]) -> jax.Array:
@@ -97,6 +113,11 @@ def _elementwise(x: jax.Array, kernel: jax.Array, strides: Sequence[int]) -> jax
     """Each output channel reads one input channel."""
     weights = kernel.reshape(-1, kernel.shape[-1])
     return functools.reduce(jnp.add, map(jnp.multiply, taps(x, kernel.shape[:-2], strides), weights))
+
+
+def _depthwise(x: jax.Array, kernel: jax.Array, strides: Sequence[int]) -> jax.Array:
+    """XLA would compute the input again for each position of the kernel, and the output for each of its uses."""
+    return stored(_elementwise(stored(x), kernel, strides))
 
 
 def _product_then_shift(x: jax.Array, kernel: jax.Array, padding: Sequence[tuple[int, int]]) -> jax.Array:
@@ -132,8 +153,28 @@ def _transposed(
     phase_axes = list(range(1, 2 * rank, 2))
     phases = jnp.flip(jnp.pad(kernel, [*kernel_padding, (0, 0), (0, 0)]).reshape(*split, inputs, outputs), phase_axes)
     phases = phases.transpose(*range(0, 2 * rank + 1, 2), *phase_axes, 2 * rank + 1).reshape(*split[::2], inputs, -1)
-    y = _dense(pad_space(x, input_padding), phases, [1] * rank)
+    y = _dense(stored(pad_space(x, input_padding)), phases, [1] * rank)
     lengths = [blocks * gap for blocks, gap in zip(y.shape[1:-1], dilation, strict=True)]
     interleaved = (axis for space in range(1, rank + 1) for axis in (space, space + rank))
     y = y.reshape(*y.shape[:-1], *dilation, outputs).transpose(0, *interleaved, 2 * rank + 1)
     return y.reshape(len(x), *lengths, outputs)[tuple(crop)]
+
+
+def _phase_by_phase(
+    x: jax.Array,
+    kernel: jax.Array,
+    padding: Sequence[tuple[int, int]],
+    dilation: Sequence[int],
+    convolve: Callable[[jax.Array, jax.Array, Sequence[int]], jax.Array],
+) -> jax.Array:
+    """As `_transposed`, but with a convolution for each phase, so that no kernel is filled up with zeros."""
+    sizes, gaps, (low, high) = np.array(x.shape[1:-1]), np.array(dilation), np.transpose(padding)
+    lengths = (sizes - 1) * gaps + 2 + low + high - kernel.shape[:-2]
+    blocks, phases = -(-lengths // gaps), []
+    for phase in offsets(dilation):
+        before, first = np.divmod(low - phase, gaps)
+        part = kernel[tuple(map(slice, first, kernel.shape, dilation))]
+        edges = np.stack([before, blocks + part.shape[:-2] - 1 - sizes - before], 1).tolist()
+        shape = (len(x), *blocks, kernel.shape[-1])
+        phases.append(convolve(pad_space(x, edges), part, [1] * len(gaps)) if part.size else jnp.zeros(shape, x.dtype))
+    return interleaved(phases, [1, *dilation])[:, *map(slice, lengths)]

@@ -11,7 +11,8 @@ import numpy as np
 from jax import lax
 from jax.extend.core import primitives
 
-from cw_jax._jaxpr.cpu.windows import offsets, shifted
+from cw_jax._jaxpr.cpu.storing import stored
+from cw_jax._jaxpr.cpu.windows import interleaved, offsets, shifted
 
 LARGEST_WINDOW = 16  # Each position of the window is unrolled.
 
@@ -43,8 +44,12 @@ def _spread_tiles(cotangent: jax.Array, winner: jax.Array, window: Sequence[int]
 def _spread_overlapping(
     cotangent: jax.Array, winner: jax.Array, window: Sequence[int], strides: Sequence[int]
 ) -> jax.Array:
-    def share(position: int, offset: Sequence[int]) -> jax.Array:
-        gaps = [(at, width - 1 - at, stride - 1) for at, width, stride in zip(offset, window, strides, strict=True)]
-        return lax.pad(jnp.where(winner == position, cotangent, 0), np.zeros((), cotangent.dtype), gaps)
-
-    return functools.reduce(jnp.add, (share(*item) for item in enumerate(offsets(window))))
+    """Inputs at the same position modulo the strides lie at the same places in their windows."""
+    winner, reach = stored(winner), [(width - 1) // stride for width, stride in zip(window, strides, strict=True)]
+    zeros = jnp.zeros(np.add(winner.shape, reach), cotangent.dtype)
+    phases = dict.fromkeys(offsets(strides), zeros)
+    for position, offset in enumerate(offsets(window)):
+        shift, phase = np.divmod(offset, strides)
+        edges = [(int(at), int(most - at), 0) for at, most in zip(shift, reach, strict=True)]
+        phases[tuple(phase)] += lax.pad(jnp.where(winner == position, cotangent, 0), np.zeros((), zeros.dtype), edges)
+    return interleaved(list(phases.values()), strides)

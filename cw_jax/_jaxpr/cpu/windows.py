@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -27,3 +28,11 @@ def taps(x: jax.Array, kernel: Sequence[int], strides: Sequence[int]) -> list[ja
     """For a channels-last batch, what each position of a spatial kernel sees, in row-major order."""
     window = (1, *kernel, 1)
     return [shifted(x, offset, window, (1, *strides, 1)) for offset in offsets(window)]
+
+
+def interleaved(phases: Sequence[jax.Array], gaps: Sequence[int]) -> jax.Array:
+    """One array from those of its elements at each position modulo `gaps`, in row-major order."""
+    for axis, gap in reversed(list(enumerate(gaps))):
+        groups = [jnp.stack(group, axis + 1) for group in itertools.batched(phases, gap)] if gap > 1 else []
+        phases = [lax.collapse(group, axis, axis + 2) for group in groups] or phases
+    return phases[0]

@@ -56,6 +56,11 @@ def _gather(x: jax.Array, dim: int, index: jax.Array, sparse_grad: bool = False)
     return jnp.take_along_axis(x[covered], index, dim)
 
 
+def _gelu(x: jax.Array, approximate: str = "none") -> jax.Array:
+    """JAX's exact form takes erfc, which costs three times as much as PyTorch's erf."""
+    return jax.nn.gelu(x) if approximate == "tanh" else x * (0.5 + 0.5 * lax.erf(x * 0.5**0.5))
+
+
 def _index_put(x: jax.Array, indices: list[Any], values: jax.Array, accumulate: bool = False) -> jax.Array:
     place = jnp.asarray(x).at[_indices(indices)]
     return place.add(values) if accumulate else place.set(values)
@@ -110,7 +115,7 @@ RULES: dict[str, Rule] = {
     "flip": lambda x, dims: jnp.flip(x, tuple(dims)),
     "full_like": lambda x, value, **_: jnp.full(x.shape, value),
     "gather": _gather,
-    "gelu": lambda x, approximate="none": jax.nn.gelu(x, approximate == "tanh"),
+    "gelu": _gelu,
     "hardtanh": lambda x, low=-1, high=1: jnp.clip(x, low, high),
     "index": lambda x, indices: jnp.asarray(x)[_indices(indices)],
     "index_put": _index_put,
