@@ -3,7 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from cw_jax import attacks, baselines, constraints, models, norms, objectives, search
+from cw_jax import attacks, baselines, constraints, goals, models, norms, objectives, search
+from cw_jax.core.history import History
 from cw_jax.core.method import Method
 from cw_jax.core.problem import Probe, Problem
 from cw_jax.core.record import VERSION as __version__
@@ -47,10 +48,10 @@ _ON_FIRST_USE = {
 }
 
 __all__ = [
-    "Ablation", "Attack", "Cases", "Comparison", "Evaluation", "Goal", "Method", "Norm", "Probe", "Problem", "Result",
-    "Status", "Stepper", "Table", "__version__", "ablate", "attacks", "baselines", "compare", "constraints", "evaluate",
-    "load", "load_data", "load_model", "models", "norms", "objectives", "plots", "run", "save", "save_images",
-    "search", "target_cases", "transfer", "zoo",
+    "Ablation", "Attack", "Cases", "Comparison", "Evaluation", "Goal", "History", "Method", "Norm", "Probe", "Problem",
+    "Result", "Status", "Stepper", "Table", "__version__", "ablate", "attacks", "baselines", "compare", "constraints",
+    "evaluate", "goals", "load", "load_data", "load_model", "models", "norms", "objectives", "plots", "run", "save",
+    "save_images", "search", "target_cases", "transfer", "zoo",
 ]  # fmt: skip
 
 

@@ -124,6 +124,9 @@ def _parser() -> argparse.ArgumentParser:
     bounds = "the range of the model's input (default: 0 1); uint8 data is scaled to it, other data used as stored"
     add("--bounds", nargs=2, type=float, default=(0.0, 1.0), metavar=("LOW", "HIGH"), help=bounds)
     add("--levels", type=int, help="values that an input can take; 0 for any (default: 256 for uint8 data, else 0)")
+    add("--top-k", type=int, metavar="K", help="an input is correct while its class is among the K likeliest")
+    add("--start", metavar="PATH", help="go on from these examples: an earlier report's folder, a result, or an .npy")
+    add("--history", action="store_true", help="show in the report how the distances fell")
     add("--seed", type=int, default=0)
     add("--checkpoint", type=paths.expand, metavar="DIR", help="keeps finished work, so that the command can resume")
     add("--overwrite", action="store_true", help="replace an earlier report in DIR")
@@ -183,6 +186,9 @@ def _evaluate(arguments: argparse.Namespace) -> int:
         attacks=[ATTACKS[name]() for name in arguments.attack or ()],
         model_name=arguments.model,
         data_name=arguments.data,
+        goal=None if arguments.top_k is None else cw.goals.top_k(arguments.top_k),
+        start=arguments.start,
+        history=arguments.history,
         bounds=tuple(arguments.bounds),
         key=jax.random.key(arguments.seed),
         checkpoint=arguments.checkpoint,

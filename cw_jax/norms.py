@@ -195,6 +195,10 @@ BUILT_IN: dict[str, Norm] = {norm.name: norm for norm in (l2, linf, l1, l0)}
 NAMES = {"l2": "L2", "linf": "Linf", "l1": "L1", "l0": "L0"}
 
 
+def fits(distance: jax.Array, budget: float | jax.Array) -> jax.Array:
+    return distance <= budget * (1 + BUDGET_SLACK)
+
+
 def title(name: str) -> str:
     """For printed text, which not every terminal can show beyond ASCII."""
     return NAMES.get(name, name)

@@ -1,7 +1,7 @@
 """Pictures of results, as matplotlib figures."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
@@ -9,10 +9,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from cw_jax import norms
-from cw_jax.core.result import Result
+from cw_jax.core.history import MARKS
+from cw_jax.core.result import Result, Status
 from cw_jax.files.image_batches import are_images, channels_last
 
-__all__ = ["examples"]
+__all__ = ["examples", "history"]
 
 LONGEST_NAME = 16
 
@@ -75,14 +76,15 @@ def examples(
     def name(index: int) -> str:
         return str(int(index) if class_names is None else class_names[index])[:LONGEST_NAME]
 
-    grid = _grid(3, len(before), ax)
+    grid, has_classes = _grid(3, len(before), ax), result.record is None or result.record.has_classes
+    has_classes &= np.ndim(result.label) == np.ndim(result.prediction) == 1
     for row, column in enumerate(grid.T):
         change = after[row] - before[row]
         pictures = before[row], 0.5 + change / (2 * np.abs(change).max() or 1), after[row]
         titles = (
-            "target " * result.targeted + name(result.label[row]),
+            "target " * result.targeted + name(result.label[row]) if has_classes else "",
             f"{norms.typeset(result.norm)} {result.distance[row]:.3g}",
-            f"→ {name(result.prediction[row])}" if result.success[row] else "not found",
+            (f"→ {name(result.prediction[row])}" if has_classes else "") if result.success[row] else "not found",
         )
         for axes, picture, colours, title in zip(column, pictures, ("gray", "RdBu_r", "gray"), titles, strict=True):
             axes.imshow(picture, cmap=colours, vmin=0, vmax=1)
@@ -91,6 +93,43 @@ def examples(
     for axes, title in zip(grid[:, 0], ("original", "change", "result"), strict=True):
         axes.set_ylabel(title)
     return grid[0, 0].figure
+
+
+def history(results: Result | Mapping[str, Result], *, ax: Axes | None = None) -> Figure:
+    """Draw the median distance against the passes spent, with a band for the middle half of the inputs.
+
+    A line begins where half of the inputs have been fooled. Those that met their goal unchanged are left out.
+
+    Args:
+        results: From a call with `history=True`; or several, by name.
+        ax: Matplotlib axes to draw in.
+
+    Returns:
+        A matplotlib figure.
+
+    Example:
+        >>> result = cw.run(cw.attacks.minimal("l2"), lambda x: 2 * x, np.float32([[0.7, 0.3]]), history=True)
+        >>> cw.plots.history({"minimal": result}).axes[0].get_xlabel()
+        'passes'
+    """
+    named = results if isinstance(results, Mapping) else {"": results}
+    axes, lines = ax or ShowableFigure(figsize=(5.5, 3.4), layout="constrained").subplots(), []
+    for result in named.values():
+        if result.history is None:
+            raise ValueError("This result has no history. Run the attack with history=True.")
+        attacked = np.asarray(result.status) != Status.ALREADY
+        passes, distance = (np.asarray(part)[attacked if attacked.any() else ~attacked] for part in result.history)
+        quartiles = np.quantile(distance, (0.25, 0.5, 0.75), axis=0, method="inverted_cdf")
+        low, median, high = np.where(np.isfinite(quartiles), quartiles, np.nan)
+        lines += axes.step(marks := np.minimum(MARKS, passes.max()), median, where="post")
+        axes.fill_between(marks, low, high, step="post", alpha=0.15, linewidth=0, color=lines[-1].get_color())
+    if any(named):
+        for text in axes.legend(lines, list(named), frameon=False, fontsize=8).get_texts():
+            text.set_parse_math(False)
+    names = dict.fromkeys(norms.typeset(result.norm) for result in named.values())
+    axes.set(xscale="log", xlabel="passes", ylabel=f"{', '.join(names)} distance")
+    axes.grid(alpha=0.3)
+    return axes.figure  # type: ignore[return-value]
 
 
 def _grid(rows: int, columns: int, ax: Axes | None) -> np.ndarray:

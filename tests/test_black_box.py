@@ -39,7 +39,9 @@ def attack(norm, model, x=X, labels=None, passes=1000, **options):
 
 
 def feedback(model):
-    return Classifier.of(model, jax.ShapeDtypeStruct((4,), np.float32), Sample(X[0], 0.0, 1.0)).feedback
+    return Classifier.of(
+        model, jax.ShapeDtypeStruct((4,), np.float32), Sample(X[0], 0.0, 1.0, ()), cw.Goal(None, None, False)
+    ).feedback
 
 
 def test_each_kind_of_output_is_recognised():

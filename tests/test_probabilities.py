@@ -73,7 +73,12 @@ FORMS = {
 
 
 def classifier(model, x=X):
-    return Classifier.of(model, jax.ShapeDtypeStruct(x.shape[1:], x.dtype), Sample(x[0], 0 * x[0], 0 * x[0] + 1))
+    return Classifier.of(
+        model,
+        jax.ShapeDtypeStruct(x.shape[1:], x.dtype),
+        Sample(x[0], 0 * x[0], 0 * x[0] + 1, ()),
+        cw.Goal(None, None, False),
+    )
 
 
 @pytest.mark.parametrize("name", quick(FORMS, "softmax", "a sigmoid by hand", "a guarded logarithm", "a pair"))

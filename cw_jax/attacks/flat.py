@@ -21,11 +21,11 @@ class FlatProblem(Problem):
         clean, norm = problem.clean, problem.norm
         axis = norm.channel_axis if isinstance(norm, L0) else None
         axis = None if axis is None or clean.x.shape[axis] == 1 else axis
-        flat = cls(
-            problem.setting, norm.with_channel_axis(None if axis is None else 0), clean, problem.tick, channel_axis=axis
-        )
+        norm = norm.with_channel_axis(None if axis is None else 0)
+        flat = cls(problem.setting, norm, clean, problem.tick, channel_axis=axis)
         x, low, high, gradient = map(flat.flatten, (clean.x, clean.low, clean.high, clean.gradient))
-        return flat.replace(clean=clean._replace(x=x, low=low, high=high, gradient=gradient))
+        start = problem.start and problem.start._replace(point=flat.flatten(problem.start.point))
+        return flat.replace(clean=clean._replace(x=x, low=low, high=high, gradient=gradient), start=start)
 
     def logits(self, point: jax.Array) -> jax.Array:
         return super().logits(self.restore(point))

@@ -12,6 +12,8 @@ LOG_FLOOR = 1e-30  # Keeps the logarithm of a saturated softmax finite; its grad
 
 
 class Baseline(Attack, Method):
+    takes_start = False
+
     probabilities: bool = struct.field(pytree_node=False)
 
     def method(self, task: Task) -> Method:

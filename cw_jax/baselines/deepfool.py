@@ -13,6 +13,7 @@ from cw_jax.core.arithmetic import ratio
 from cw_jax.core.method import Task
 from cw_jax.core.problem import Probe, Problem, checked
 from cw_jax.execution.attack import Attack
+from cw_jax.goals import Goal
 
 
 class Path(NamedTuple):
@@ -45,7 +46,7 @@ class DeepFool(Baseline):
 
         def gap(logits: jax.Array, rival: jax.Array) -> jax.Array:
             winner, loser = goal.contest(logits, None if goal.targeted else rival)
-            outputs = self.outputs(goal.handicapped(logits))
+            outputs = self.outputs(goal.handicapped(logits if type(goal) is Goal else goal.toward(logits, rival)))
             return outputs[loser] - outputs[winner]
 
         gaps, weights = jax.vmap(jax.value_and_grad(gap), (None, 0))(probe.logits, state.rivals)

@@ -12,6 +12,7 @@ from cw_jax.core.arguments import require_choice, require_range
 from cw_jax.core.method import Task
 from cw_jax.core.problem import Probe, Problem, checked
 from cw_jax.execution.attack import Attack
+from cw_jax.goals import Goal
 
 FIRSTS_AT_ONCE = 32
 MOST_PAIRED_VALUES = 2**14  # The search over pairs can take time in the square of this.
@@ -30,6 +31,8 @@ class Jsma(Baseline):
 
     def method(self, task: Task) -> "Jsma":
         super().method(task)
+        if type(task.goal) is not Goal:
+            raise ValueError(f"JSMA's saliency is that of one class, so it cannot take the goal {task.goal}.")
         if not self.probabilities and task.example.size > MOST_PAIRED_VALUES:
             raise ValueError(
                 f"JSMA-Z compares all pairs of values, and takes inputs of up to {MOST_PAIRED_VALUES:,} values; got "

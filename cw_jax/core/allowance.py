@@ -43,15 +43,15 @@ def at_input(
         allowance += jnp.minimum(every, jnp.maximum(free, FROZEN_SHARE * gap))
         centred = length(gradient * jnp.minimum(jnp.abs(x), width))
         allowance += SAFETY * roundoff * jnp.minimum(centred, jnp.maximum(gap, USUAL_LOGIT))
-        spread = jnp.max(logits) - jnp.sort(logits)[(len(logits) - 1) // 2]
+        spread = jnp.max(logits) - jnp.sort(logits.ravel())[(logits.size - 1) // 2]
         allowance += HIDDEN_ROUNDINGS * wide * (jnp.fmin(goal.magnitude(logits), spread) + centred)
     return jnp.nan_to_num(allowance, posinf=0)
 
 
-def of_black_box(setting: Setting, low: jax.Array, high: jax.Array, goal: Goal, logits: jax.Array) -> jax.Array:
+def of_black_box(setting: Setting, origin: jax.Array, goal: Goal, logits: jax.Array) -> jax.Array:
     """With no gradient to size the terms of its sums, this takes the margin that they add up to from an input of 0."""
-    origin = setting.model(jnp.clip(0, low, high), setting.draw_key(0)).logits.mean(0)
-    return BLACK_BOX_ROUNDINGS * FLOAT32 * jnp.nan_to_num(jnp.abs(goal.margin(logits) - goal.margin(origin)), posinf=0)
+    there = setting.model(origin, setting.draw_key(0), ()).logits.mean(0)
+    return BLACK_BOX_ROUNDINGS * FLOAT32 * jnp.nan_to_num(jnp.abs(goal.margin(logits) - goal.margin(there)), posinf=0)
 
 
 def of_outputs(setting: Setting, goal: Goal, logits: jax.Array) -> jax.Array:

@@ -1,7 +1,7 @@
 """The clean pass: what one run of the model tells of an input, before any attack."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from cw_jax._jaxpr.rounding import FLOAT16
 from cw_jax.core import allowance
 from cw_jax.core.arithmetic import finite_part, ratio
 from cw_jax.core.setting import Setting
+from cw_jax.core.table import NO_GROUP
 from cw_jax.core.threat import Inputs, Threat
 from cw_jax.goals import Goal
 from cw_jax.models.judging import effective_logits
@@ -31,16 +32,20 @@ class Clean(NamedTuple):
     allowance: jax.Array  # For rounding inside the model.
     radius: jax.Array  # About the least L∞ change that fools the linearised model, or the whole box if none does.
     loss_scale: jax.Array  # A factor that keeps gradients within the narrow range of float16.
+    context: tuple[Any, ...]
+    start: jax.Array | None
+    given: jax.Array | None  # With a table, x in the user's units. All else is in those of the search.
 
     @classmethod
     def of(cls, setting: Setting, row: Inputs) -> "Clean":
         threat, model = setting.threat, setting.model
         # A row outside its bounds is never attacked, but it shares a batch with others.
         x = jnp.where(threat.outside(row.x), jnp.clip(0, threat.low, threat.high), row.x)
+        x, given = threat.weighted(x), None if threat.table is None else x
 
         def look(x: jax.Array, variance: jax.Array) -> tuple[jax.Array, tuple[Goal, jax.Array]]:
             # Whether a random model is already fooled is a verdict, and takes a verdict's draws.
-            outputs = model.measuring_rounding(x, setting.draw_key(0), variance)
+            outputs = model.measuring_rounding(as_given(threat, given, x), setting.draw_key(0), row.context, variance)
             mean = jax.lax.stop_gradient(outputs.logits.mean(0))
             goal = threat.goal.for_input(row.label, row.confidence, mean)
             scale = jnp.abs(goal.margin(mean)) + goal.confidence
@@ -56,13 +61,17 @@ class Clean(NamedTuple):
         gradient, variance = gradient / loss_scale, variance / loss_scale**2
         finite, gradient, shortfall = jnp.isfinite(gradient).all(), finite_part(gradient), goal.shortfall(logits)
         low, high = _box(threat, x, True if row.mask is None else row.mask, gradient, shortfall)
-        rounding = allowance.at_input(setting, x, high - low, goal, logits, gradient, variance)
+        # A mean over many conditions is rounded less than any one of them.
+        count = goal.averaged(logits)
+        rounding = allowance.at_input(setting, x, high - low, goal, logits, gradient * count**0.5, variance * count)
         if model.feedback == "scores":
-            rounding += allowance.of_black_box(setting, low, high, goal, logits)
+            rounding += allowance.of_black_box(setting, _nearest_origin(threat, given, low, high), goal, logits)
         radius = _linearised_radius(
             jnp.where(gradient > 0, high - x, x - low), gradient, shortfall, jnp.max(high - low)
         )
-        return cls(x, low, high, goal, logits, scale, gradient, finite, rounding, radius, loss_scale)
+        start = None if row.start is None else threat.weighted(row.start)
+        found = logits, scale, gradient, finite, rounding, radius, loss_scale
+        return cls(x, low, high, goal, *found, row.context, start, given)
 
     @property
     def span(self) -> jax.Array:
@@ -78,6 +87,18 @@ class Clean(NamedTuple):
         slope = jnp.maximum(steepest, self.goal.magnitude(self.logits) / size)
         fits = (size >= 1 / limit) & (size <= limit) & (steepest <= limit) & ((slope == 0) | (slope >= 1 / limit))
         return fits | ~free.any()
+
+
+def as_given(threat: Threat, given: jax.Array | None, point: jax.Array) -> jax.Array:
+    """A point of the search, as the model takes it."""
+    if threat.table is None or given is None:
+        return point
+    return threat.table.given(point, given, jnp.asarray(threat.low), jnp.asarray(threat.high))
+
+
+def _nearest_origin(threat: Threat, given: jax.Array | None, low: jax.Array, high: jax.Array) -> jax.Array:
+    point = as_given(threat, given, jnp.clip(0, low, high))
+    return point if threat.table is None else jnp.where(threat.table.group == NO_GROUP, point, given)
 
 
 def scale_limit(dtype: jnp.dtype) -> float:
@@ -102,7 +123,8 @@ def _loss_scale(gradient_at: Callable[[jax.Array], jax.Array], one: jax.Array) -
 def _box(
     threat: Threat, x: jax.Array, free: jax.Array | bool, gradient: jax.Array, shortfall: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    low, high = jnp.where(free, jnp.minimum(threat.low, x), x), jnp.where(free, jnp.maximum(threat.high, x), x)
+    low, high = threat.box
+    low, high = jnp.where(free, jnp.minimum(low, x), x), jnp.where(free, jnp.maximum(high, x), x)
     open_low, open_high = x - low > scale_limit(x.dtype), high - x > scale_limit(x.dtype)
     steepest = jnp.max(jnp.abs(gradient), where=jnp.where(gradient > 0, open_high, open_low), initial=0)
     size = jnp.maximum(norms.linf.distance(x), finite_part(ratio(shortfall, steepest, 1)))

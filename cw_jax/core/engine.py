@@ -9,9 +9,12 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from cw_jax import norms
 from cw_jax._jaxpr import cpu
+from cw_jax.core import history
 from cw_jax.core.arithmetic import select, take
 from cw_jax.core.clean import Clean
+from cw_jax.core.discretization import tried_start
 from cw_jax.core.lanes import Lanes
 from cw_jax.core.method import SLOTS, Method
 from cw_jax.core.problem import Problem, closest, unchanged
@@ -28,6 +31,7 @@ class Job(struct.PyTreeNode):
     norm: Norm
     method: Method
     lanes: Lanes = struct.field(pytree_node=False)
+    keeps_history: bool = struct.field(pytree_node=False)
 
     def problem(self, row: Row) -> Problem:
         return Problem(self.setting, self.norm, row.clean, row.passes, lanes=self.lanes)
@@ -42,10 +46,12 @@ def clean_pass(setting: Setting, inputs: Inputs, count: jax.Array, slots: int) -
         best = unchanged(setting, clean)
         valid = real & ~threat.outside(given.x).any() & clean.goal.is_valid(clean.goal.label, clean.logits.shape)
         valid &= (given.confidence >= 0) & jnp.isfinite(given.confidence)
-        if threat.intervals is not None:
-            valid &= ~threat.off_lattice(clean.x).any()
+        if (lattice := threat.lattice) is not None:
+            valid &= ~lattice.off_lattice(given.x).any()
             if threat.integer:
-                valid &= jnp.all((threat.high - threat.low) % threat.intervals == 0)
+                valid &= jnp.all((lattice.high - lattice.low) % lattice.intervals == 0)
+        if threat.table is not None and threat.table.groups:
+            valid &= ~threat.table.not_one_hot(given.x[None]).any()
         in_range = best.met | ~best.finite | clean.in_range()
         fault = jnp.select([~valid, ~in_range], [Fault.INPUT.value, Fault.SCALE.value]).astype(jnp.int32)
         passes = jnp.int32(draws.per_verdict)
@@ -54,10 +60,24 @@ def clean_pass(setting: Setting, inputs: Inputs, count: jax.Array, slots: int) -
     return in_blocks(jax.vmap(clean_row), (inputs, jnp.arange(len(inputs.x)) < count), slots, count)
 
 
-def initialize(job: Job, rows: Row, count: jax.Array, slots: int) -> tuple[chex.ArrayTree, jax.Array]:
-    """The rows' first `state`, and their `passes` once they have it."""
-    state = in_blocks(jax.vmap(lambda row: job.method.init(job.problem(row))), (rows,), slots, count)
-    return state, rows.passes + job.setting.model.draws.per_pass * job.method.init_passes
+def initialize(job: Job, rows: Row, count: jax.Array, slots: int) -> Row:
+    """The rows with their first `state`, and without their `clean`, which has not changed."""
+    draws, budget = job.setting.model.draws, job.method.budget()
+
+    def first(row: Row) -> Row:
+        problem, passes, best, running = job.problem(row), row.passes, row.best, row.running
+        if row.clean.start is not None:
+            problem, passes = problem.replace(start=tried_start(problem)), passes + draws.per_verdict
+            inside = jnp.bool_(False) if budget is None else norms.fits(problem.incumbent.distance, budget)
+            best = select(running & (inside | (not job.method.is_final)), problem.incumbent, best)
+            problem, running = problem.replace(tick=passes), running & ~inside
+        distances = None
+        if job.keeps_history:
+            distances = history.noted(jnp.full(len(history.MARKS), row.best.distance), passes, best.distance)
+        passes += draws.per_pass * job.method.init_passes
+        return Row(None, job.method.init(problem), best, passes, running, row.fault, row.finite, distances)  # type: ignore[arg-type]
+
+    return in_blocks(jax.vmap(first), (rows,), slots, count)
 
 
 def advance(job: Job, rows: Row, steps: jax.Array, slots: int) -> Row:
@@ -92,6 +112,8 @@ def _step(job: Job, block: Row) -> Row:
             passes=row.passes + row.running * job.method.lanes() * job.setting.model.draws.per_pass,
             finite=row.finite & (probes.finite.all() | ~row.running),
         )
+        if row.history is not None:
+            row = row._replace(history=history.noted(row.history, row.passes, row.best.distance))
         return row, round_over & row.running
 
     def next_round(row: Row, due: jax.Array) -> tuple[chex.ArrayTree, jax.Array]:

@@ -10,6 +10,7 @@ from flax import struct
 
 from cw_jax.core.arithmetic import select
 from cw_jax.core.problem import Probe, Problem
+from cw_jax.core.threat import Threat
 from cw_jax.goals import Goal
 from cw_jax.models.classifier import Classifier
 from cw_jax.norms import Norm
@@ -24,7 +25,8 @@ class Task(NamedTuple):
     goal: Goal  # With no label or confidence.
     norm: Norm
     model: Classifier
-    integer: bool  # The inputs are whole numbers.
+    label: jax.ShapeDtypeStruct  # Of one input.
+    threat: Threat
 
     @property
     def output_shape(self) -> tuple[int, ...]:
@@ -93,6 +95,10 @@ class Method(struct.PyTreeNode):
             The next state, and whether the search is over.
         """
         return state, jnp.bool_(True)
+
+    def budget(self) -> float | jax.Array | None:
+        """The distance beyond which an example does not count, and inside which it ends the search."""
+        return None
 
     def substitutions(self) -> tuple[str, ...]:
         """The operations whose gradient this method replaces."""

@@ -11,10 +11,11 @@ from cw_jax._jaxpr.gradient_rules import Rules
 from cw_jax._jaxpr.rounding import FLOAT16
 from cw_jax.core import allowance
 from cw_jax.core.arguments import require_like
-from cw_jax.core.arithmetic import finite_part, take
-from cw_jax.core.clean import Clean
+from cw_jax.core.arithmetic import finite_part, select, take
+from cw_jax.core.clean import Clean, as_given
 from cw_jax.core.lanes import Lanes
 from cw_jax.core.setting import Setting
+from cw_jax.core.table import Changes
 from cw_jax.goals import Goal
 from cw_jax.models.judging import Outputs, effective_logits
 from cw_jax.norms import Norm
@@ -59,6 +60,7 @@ class Problem(struct.PyTreeNode):
     clean: Clean
     tick: jax.Array | int = 0  # Differs between passes, so that a random model gets fresh draws.
     rules: Rules | None = None  # For the gradient. Values are always the true model's.
+    start: Probe | None = None  # For `init`: the user's point to start from, already tried.
     lanes: Lanes = struct.field(pytree_node=False, default=Lanes(1))
     verdict_draws: bool = struct.field(pytree_node=False, default=False)
 
@@ -117,6 +119,20 @@ class Problem(struct.PyTreeNode):
             key = jax.random.fold_in(key, counter)
         return key
 
+    @property
+    def incumbent(self) -> Probe:
+        own = unchanged(self.setting, self.clean)
+        return own if self.start is None else select(self.start.distance < own.distance, self.start, own)
+
+    @property
+    def changes(self) -> Changes:
+        assert self.setting.threat.table is not None
+        return Changes(self.setting.threat.table.laid_out(self.flatten), self.x, self.low - self.x, self.high - self.x)
+
+    def flatten(self, values: jax.Array) -> jax.Array:
+        """From the shape of the model's input to that of `x`."""
+        return values
+
     def clip(self, point: jax.Array) -> jax.Array:
         return jnp.clip(point, self.low, self.high)
 
@@ -135,7 +151,10 @@ class Problem(struct.PyTreeNode):
         require_like("A point to try must be shaped like the input", point, self.x)
         threat, defined = self.setting.threat, ~jnp.isnan(point)
         point = self.clip(jnp.where(defined, point, self.x))
-        if threat.model_dtype != point.dtype:
+        if threat.has_valid_rows:
+            changes = self.changes
+            point = jnp.where(changes.table.intervals > 0, self.x + changes.nearest(point - self.x), point)
+        elif threat.model_dtype != point.dtype and threat.table is None:
             point = threat.returned(point).astype(point.dtype)
         logits, pull_back = jax.vjp(self.logits, point)
         probe = Probe.of(self.goal(logits), point, logits, self.distance(point))
@@ -145,8 +164,9 @@ class Problem(struct.PyTreeNode):
         return probe, lambda weights: pull_back(weights)[0]
 
     def logits(self, point: jax.Array) -> jax.Array:
-        key = self.setting.draw_key(self.tick)
-        return self.effective(self.setting.model(point, key, verdict=self.verdict_draws, rules=self.rules))
+        key, point = self.setting.draw_key(self.tick), as_given(self.setting.threat, self.clean.given, point)
+        outputs = self.setting.model(point, key, self.clean.context, verdict=self.verdict_draws, rules=self.rules)
+        return self.effective(outputs)
 
     def effective(self, outputs: Outputs) -> jax.Array:
         return effective_logits(outputs, self.clean.goal, self.setting.model.draws, self.clean.scale)

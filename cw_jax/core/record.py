@@ -31,8 +31,16 @@ class Record:
     device: str
     precision: str
     substitutions: str  # The operations for which the attack tried another gradient than the true one.
-    framework: str  # How a PyTorch module was run, and why.
     advice: str  # What to change if an input was not fooled.
+    framework: str = ""  # How a PyTorch module was run, and why.
+    goal: str = ""  # Empty for a class to leave or to reach.
+    weights: chex.Array | None = None
+    one_hot: chex.Array | None = None  # The number of each feature's group, or -1.
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether a label is one class."""
+        return not self.goal or self.goal.startswith("top_k")
 
 
 def describe(part: Any) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 
 from cw_jax import norms
 from cw_jax._jaxpr.context import is_traced
+from cw_jax.core.history import History
 from cw_jax.core.record import Record
 
 NOTABLE_ALLOWANCE = 0.02
@@ -47,7 +48,10 @@ FIELDS = ("x", "success", "status", "distance", "prediction", "margin", "label",
 
 
 @functools.partial(
-    jax.tree_util.register_dataclass, data_fields=FIELDS, meta_fields=("norm", "targeted"), drop_fields=("record",)
+    jax.tree_util.register_dataclass,
+    data_fields=(*FIELDS, "history"),
+    meta_fields=("norm", "targeted"),
+    drop_fields=("record",),
 )
 @dataclasses.dataclass(frozen=True, repr=False)
 class Result:
@@ -58,7 +62,7 @@ class Result:
         success: Whether the model, run afresh on `x`, meets the goal.
         status: A `Status`.
         distance: In `norm` and the input's units. 0 for `ALREADY` and infinite without success.
-        prediction: The model's class at `x`.
+        prediction: The model's class at `x`. For other goals: its tags, its class at each pixel, or its output.
         margin: The attacker's lead in logits at `x`; positive when the model is fooled.
         label: The class left, or aimed at if `targeted`.
         passes: Model evaluations spent on this input.
@@ -67,6 +71,7 @@ class Result:
         norm: The norm's name.
         targeted: Whether `label` is a class to reach.
         record: How this was obtained. It is no part of the pytree, so `jit`, `vmap` and `tree.map` leave it behind.
+        history: With `history=True`, each input's best distance against the passes spent.
     """
 
     x: chex.Array
@@ -81,6 +86,7 @@ class Result:
     norm: str
     targeted: bool
     record: Record | None = None
+    history: History | None = None
 
     def replace(self, **changes: Any) -> "Result":
         return dataclasses.replace(self, **changes)
@@ -104,6 +110,8 @@ class Result:
                     lines[-1] += f". {self.record.advice}"
         if note := rounding_note(self):
             lines.append(f"  {note}")
+        if self.record and self.record.goal:
+            lines.append(f"  Goal: {self.record.goal}")
         if self.record and self.record.framework:
             lines.append(f"  {self.record.framework}")
         return "\n".join(lines)

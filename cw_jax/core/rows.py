@@ -32,6 +32,7 @@ class Row(NamedTuple):
     running: jax.Array
     fault: jax.Array
     finite: jax.Array
+    history: jax.Array | None = None  # The best distance at each of `history.MARKS`.
 
 
 def in_blocks[Tree](

@@ -1,6 +1,6 @@
 """The arguments of an attack call, brought into one form: the inputs, and what may be done to them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import chex
 import jax
@@ -11,6 +11,8 @@ from numpy.typing import ArrayLike
 
 from cw_jax._jaxpr.context import is_traced
 from cw_jax.core.arguments import on_host, require_count
+from cw_jax.core.features import Groups, describe_table
+from cw_jax.core.table import Table
 from cw_jax.goals import Goal
 
 Bounds = tuple[ArrayLike, ArrayLike]
@@ -27,6 +29,8 @@ class Inputs(struct.PyTreeNode):
     label: chex.Array
     confidence: chex.Array
     mask: chex.Array
+    context: tuple[Any, ...] = ()  # The model's arguments after x: none, or one pytree.
+    start: chex.Array | None = None
 
 
 class Sample(NamedTuple):
@@ -35,6 +39,7 @@ class Sample(NamedTuple):
     x: chex.Array
     low: chex.Array
     high: chex.Array
+    context: tuple[Any, ...]
 
 
 class Threat(struct.PyTreeNode):
@@ -42,10 +47,11 @@ class Threat(struct.PyTreeNode):
 
     low: chex.Array
     high: chex.Array
-    intervals: chex.Array  # One less than the number of levels, and None off a lattice.
+    intervals: chex.Array  # One less than the number of levels, and None off a lattice or with a table.
     goal: Goal  # With no label or confidence.
     dtype: np.dtype = struct.field(pytree_node=False)
     narrowed: bool = struct.field(pytree_node=False)  # The user's x is float64, and JAX holds it as float32.
+    table: Table | None = None
 
     @property
     def integer(self) -> bool:
@@ -64,6 +70,26 @@ class Threat(struct.PyTreeNode):
         """One input, as the model receives it."""
         return jax.ShapeDtypeStruct(self.low.shape, self.model_dtype)
 
+    @property
+    def has_valid_rows(self) -> bool:
+        """Whether a table allows only some of the points in the box."""
+        return self.table is not None and self.table.discrete
+
+    @property
+    def box(self) -> tuple[chex.Array, chex.Array]:
+        return self.weighted(self.low), self.weighted(self.high)
+
+    @property
+    def lattice(self) -> "Threat | None":
+        """These features' levels, wherever they are kept. Those that are continuous lie from 0 to 1 in it."""
+        if self.table is None or not self.table.discrete:
+            return None if self.intervals is None else self
+        return self.replace(low=self.table.low, high=self.table.high, intervals=self.table.intervals.clip(1))
+
+    def weighted(self, x: chex.Array) -> chex.Array:
+        """In the units of the search."""
+        return x if self.table is None else self.table.weights * x
+
     def outside(self, x: chex.Array) -> chex.Array:
         """Values that break the bounds. Like the next two, this works on NumPy arrays without touching JAX."""
         # A value on a bound may have been rounded outward where the bound was rounded inward.
@@ -77,13 +103,16 @@ class Threat(struct.PyTreeNode):
     def off_lattice(self, x: chex.Array) -> chex.Array:
         spacing = float(jnp.finfo(self.model_dtype).eps) * (abs(x) + abs(self.low))
         tolerance = LATTICE_TOLERANCE + self.level(self.low + spacing) + 4e-7 * self.intervals
-        return ~(abs(self.level(x) - self.level(x).round()) <= tolerance)
+        has_levels = True if self.table is None else self.table.intervals > 0
+        return ~(abs(self.level(x) - self.level(x).round()) <= tolerance) & has_levels
 
-    def sample(self, x: chex.Array) -> Sample:
+    def sample(self, x: chex.Array, context: tuple[Any, ...]) -> Sample:
         """One input that is inside the bounds."""
         xp = np if isinstance(x, np.ndarray) and not is_traced(self) else jnp
         first = xp.asarray(x[0] if len(x) else xp.zeros(x.shape[1:]), self.work_dtype)
-        return Sample(xp.clip(xp.nan_to_num(first), xp.asarray(self.low), xp.asarray(self.high)), self.low, self.high)
+        first = xp.clip(xp.nan_to_num(first), xp.asarray(self.low), xp.asarray(self.high))
+        own = jax.tree.map(lambda rows: rows[0] if len(rows) else np.zeros(rows.shape[1:], rows.dtype), context)
+        return Sample(first, self.low, self.high, own)
 
     def returned(self, point: jax.Array) -> jax.Array:
         """The point as the user gets it back."""
@@ -109,7 +138,9 @@ def as_batch(values: ArrayLike) -> chex.Array:
     return x
 
 
-def describe_threat(x: chex.Array, bounds: Bounds | None, levels: int | None, goal: Goal) -> Threat:
+def describe_threat(
+    x: chex.Array, bounds: Bounds | None, levels: Any, one_hot: Groups | None, weights: ArrayLike | None, goal: Goal
+) -> Threat:
     dtype = np.dtype(jax.dtypes.canonicalize_dtype(x.dtype))
     if bounds is None:
         bounds = (0, BRIGHTEST) if dtype == np.uint8 else (0, 1)
@@ -119,6 +150,11 @@ def describe_threat(x: chex.Array, bounds: Bounds | None, levels: int | None, go
     if (narrowed := x.dtype == np.float64 != dtype) and not is_traced((low, high)):
         _require_resolution(np.asarray(low, np.float64), np.asarray(high, np.float64))
     low, high = representable(low, high, dtype)
+    if one_hot is not None or weights is not None or np.ndim(levels):
+        levels = _broadcast("levels", 0 if levels is None else levels, x.shape[1:], "one input")
+        weights = None if weights is None else _broadcast("weights", weights, x.shape[1:], "one input")
+        low, high, table = describe_table(low, high, jnp.issubdtype(dtype, jnp.integer), levels, one_hot, weights)
+        return Threat(low, high, None, goal, dtype, narrowed, table)
     intervals = None
     if levels is not None:
         intervals = as_array(require_count("levels", levels, least=2) - 1).astype(low.dtype)
@@ -128,19 +164,29 @@ def describe_threat(x: chex.Array, bounds: Bounds | None, levels: int | None, go
 
 
 def describe_inputs(
-    x: chex.Array,
-    labels: ArrayLike | None,
-    confidence: ArrayLike,
-    mask: ArrayLike | None,
-    threat: Threat,
-    output_shape: tuple[int, ...],
+    x: chex.Array, confidence: ArrayLike, mask: ArrayLike | None, context: Any, start: ArrayLike | None, threat: Threat
 ) -> Inputs:
-    if labels is not None:
-        labels = threat.goal.read_labels(as_array(labels), len(x), output_shape)
+    """With no labels, which can be read only once the model is known."""
     confidence = _broadcast("confidence", confidence, (len(x),), "the number of inputs").astype(threat.work_dtype)
     if mask is not None:
         mask = _broadcast("mask", as_array(mask).astype(bool), x.shape, "x")
-    return Inputs(x, labels, confidence, mask)
+    if start is not None and ((start := as_array(start)).shape != x.shape or start.dtype.kind in "OSU"):
+        raise ValueError(f"start must hold numbers in the shape of x, {x.shape}; got {start.dtype} of {start.shape}.")
+
+    def rows(leaf: Any) -> chex.Array:
+        if (leaf := as_array(leaf)).shape[:1] != (len(x),) or leaf.dtype.kind in "OSU":
+            raise ValueError(
+                f"Each array in context must hold numbers, with a row for each of the {len(x)} inputs; got "
+                f"{leaf.dtype} of shape {leaf.shape}."
+            )
+        return leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype))
+
+    context = () if context is None else (jax.tree.map(rows, context, is_leaf=_is_list_of_numbers),)
+    return Inputs(x, None, confidence, mask, context, start)
+
+
+def _is_list_of_numbers(node: object) -> bool:
+    return isinstance(node, list) and all(map(np.isscalar, jax.tree.leaves(node)))
 
 
 def _require_resolution(low: np.ndarray, high: np.ndarray) -> None:

@@ -54,7 +54,7 @@ def traced_norm(norm: Norm, example: jax.ShapeDtypeStruct) -> Norm:
 
 def traced_objective(objective: Objective, task: Task) -> Traced:
     scalar = jax.ShapeDtypeStruct((), task.example.dtype)
-    goal = task.goal.replace(label=jax.ShapeDtypeStruct((), jnp.int32), confidence=scalar)
+    goal = task.goal.replace(label=task.label, confidence=scalar)
     traced = trace(objective, jax.ShapeDtypeStruct(task.output_shape, scalar.dtype), goal)
     require_like("An objective must return one number for one input's logits", traced.output, scalar)
     return traced
@@ -79,13 +79,15 @@ class TracedMethod(Method):
         return self.traced_next_round(problem, state, best)
 
 
-def traced_method(method: Method, setting: Setting, norm: Norm) -> Method:
+def traced_method(method: Method, setting: Setting, norm: Norm, inputs: Inputs) -> Method:
     if type(method).__module__.startswith("cw_jax."):
         return method
     name, dtype = type(method).__name__, setting.threat.work_dtype
+    row = jax.tree.map(lambda rows: jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype), inputs)
+    point = jax.ShapeDtypeStruct(row.x.shape, dtype)
+    row = row.replace(x=point, start=None if row.start is None else point)
 
-    def example_arguments(setting: Setting, norm: Norm) -> tuple[Problem, Probe]:
-        row = Inputs(jnp.zeros(setting.threat.low.shape, dtype), None, jnp.zeros((), dtype), None)
+    def example_arguments(setting: Setting, norm: Norm, row: Inputs) -> tuple[Problem, Probe]:
         clean = Clean.of(setting, row)
         return Problem(setting, norm, clean, jnp.int32(0)), unchanged(setting, clean)
 
@@ -109,8 +111,9 @@ def traced_method(method: Method, setting: Setting, norm: Norm) -> Method:
         return checked("next_round", state, *method.next_round(problem, state, best))
 
     lanes = require_count(f"{name}.lanes()", method.lanes())
-    problem, probe = jax.eval_shape(example_arguments, setting, norm)
-    init = trace(lambda problem: jax.tree.map(_strongly_typed, method.init(problem)), problem)
+    problem, probe = jax.eval_shape(example_arguments, setting, norm, row)
+    first = problem if row.start is None else problem.replace(start=probe)
+    init = trace(lambda problem: jax.tree.map(_strongly_typed, method.init(problem)), first)
     return TracedMethod(init, trace(step, problem, init.output), trace(next_round, problem, init.output, probe), lanes)
 
 

@@ -7,13 +7,16 @@ model that mixes rows, and the copy one whose output depends on position or on c
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
+from cw_jax import norms
 from cw_jax._jaxpr.gradient_rules import Rules
 from cw_jax._jaxpr.tracing import Traced
+from cw_jax.core import history
 from cw_jax.core.arithmetic import finite_part, ratio, select, take
-from cw_jax.core.clean import Clean
-from cw_jax.core.discretization import discretize
+from cw_jax.core.clean import Clean, as_given
+from cw_jax.core.discretization import discretize, tried_start
 from cw_jax.core.problem import Problem, unchanged
 from cw_jax.core.result import Result, Status
 from cw_jax.core.rows import Fault, Row, in_blocks
@@ -32,6 +35,7 @@ class Judge(struct.PyTreeNode):
     norm: Norm
     batched: Traced  # The model on `slots + EXTRA_ROWS` inputs.
     lowers_radius: chex.Array
+    budget: float | jax.Array | None
     repairs: bool = struct.field(pytree_node=False)
 
 
@@ -46,16 +50,40 @@ def finish(judge: Judge, rows: Row, count: jax.Array, slots: int) -> tuple[Resul
         best = select(best.met, best, unchanged(setting, row.clean))
         return row._replace(best=best, passes=row.passes + passes * model.draws.per_verdict)
 
-    def finish_block(block: Row) -> tuple[Result, jax.Array]:
-        if judge.repairs:
-            block = jax.vmap(repair)(block)
-        x, first = setting.threat.returned(block.best.point), take(block, 0)
-        points, (up, down) = x.astype(block.clean.x.dtype), _corners(first.clean)
-        batch = jnp.concatenate([up[None], points, down[None], points[:1]])
-        outputs = model.sample(judge.batched, batch, setting.draw_key(2**31 - 1), verdict=True)
+    def inside_budget(row: Row) -> Row:
+        inside = judge.budget is None or norms.fits(row.best.distance, judge.budget)
+        return row._replace(best=select(inside, row.best, unchanged(setting, row.clean)))  # type: ignore[arg-type]
+
+    def at_start(row: Row) -> Row:
+        """Another tool's example need not clear our allowance for rounding."""
+        problem = Problem(setting, judge.norm, row.clean, row.passes)
+        probe = tried_start(problem)
+        fools = model.draws.random | (probe.margin > 0) & (probe.margin >= row.clean.goal.confidence)
+        return row._replace(best=probe._replace(distance=jnp.where(fools, problem.distance(probe.point), jnp.inf)))
+
+    def judged(block: Row) -> tuple[Result, jax.Array]:
+        def given(clean: Clean, point: jax.Array) -> jax.Array:
+            return as_given(setting.threat, clean.given, point)
+
+        x, first = setting.threat.returned(jax.vmap(given)(block.clean, block.best.point)), take(block, 0)
+        points, (up, down) = x.astype(block.clean.x.dtype), _corners(Problem(setting, judge.norm, first.clean))
+        batch = jnp.concatenate([given(first.clean, up)[None], points, given(first.clean, down)[None], points[:1]])
+        context = take(block.clean.context, np.array([0, *range(len(x)), 0, 0]))
+        outputs = model.sample(judge.batched, batch, setting.draw_key(2**31 - 1), context, verdict=True)
         fault = Fault.UNREPEATABLE.value * _copy_differs(judge, first, outputs.logits)
         block = block._replace(fault=jnp.where(block.fault > 0, block.fault, fault))
         return jax.vmap(lambda *row: _verdict(judge, *row))(block, x, take(outputs, slice(1, -2)))
+
+    def finish_block(block: Row) -> tuple[Result, jax.Array]:
+        if judge.repairs:
+            block = jax.vmap(repair)(block)
+        result, fault = judged(jax.vmap(inside_budget)(block) if setting.threat.table is not None else block)
+        if block.clean.start is not None:
+            other, _ = judged(jax.vmap(lambda row: inside_budget(at_start(row)))(block))
+            result = jax.vmap(select)((other.distance < result.distance) & (fault == 0), other, result)
+        if block.history is not None:
+            result = result.replace(history=jax.vmap(history.ended)(block.history, result.passes, result.distance))
+        return result, fault
 
     return in_blocks(finish_block, (rows,), slots, count)
 
@@ -67,12 +95,16 @@ def _gradient_misled(row: Row) -> jax.Array:
     return (promised * MISLEADING < gained) | (promised > MISLEADING * gained)
 
 
-def _corners(clean: Clean) -> tuple[jax.Array, jax.Array]:
+def _corners(problem: Problem) -> tuple[jax.Array, jax.Array]:
     """Where the margin should be largest and smallest."""
+    clean = problem.clean
     rising = jnp.where(clean.gradient == 0, clean.high - clean.x > clean.x - clean.low, clean.gradient > 0)
     up, down = jnp.where(rising, clean.high, clean.low), jnp.where(rising, clean.low, clean.high)
     # Two opposite corners would leave the mean of the batch where it is.
-    return up, down + (clean.x - down) / 4
+    down += (clean.x - down) / 4
+    if problem.setting.threat.has_valid_rows:
+        return clean.x + problem.changes.nearest(up - clean.x), clean.x + problem.changes.nearest(down - clean.x)
+    return up, down
 
 
 def _copy_differs(judge: Judge, first: Row, logits: jax.Array) -> jax.Array:
@@ -101,15 +133,16 @@ def _verdict(judge: Judge, row: Row, x: jax.Array, outputs: Outputs) -> tuple[Re
         Status.NOT_FOUND.value,
     )
     logits = jnp.where(success | ~best.met, outputs.logits.mean(0), clean.logits)
-    gap = goal.shortfall(clean.logits)
+    gap, origin = goal.shortfall(clean.logits), clean.x if clean.given is None else clean.given
+    change = judge.setting.threat.weighted(x.astype(origin.dtype) - origin)
     result = Result(
         x=x,
         success=success,
         status=status.astype(jnp.int32),
-        distance=jnp.where(success, problem.distance(x.astype(clean.x.dtype)), jnp.inf),
+        distance=jnp.where(success, judge.norm.distance(change), jnp.inf),
         prediction=goal.prediction(logits),
         margin=jnp.nan_to_num(goal.margin(logits), nan=-jnp.inf, posinf=jnp.inf, neginf=-jnp.inf),
-        label=goal.label,
+        label=goal.as_given(goal.label),
         passes=row.passes + draws.per_verdict,
         allowance=jnp.where(already, 0, finite_part(ratio(allowance, jnp.maximum(gap, 0) + allowance))),
         norm=judge.norm.name,

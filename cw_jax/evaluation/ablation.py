@@ -26,15 +26,19 @@ from cw_jax.execution.checkpoint import Shared
 from cw_jax.execution.run import run
 from cw_jax.files.arrays import as_arrays
 from cw_jax.files.dataset import Data
+from cw_jax.goals import Goal
 from cw_jax.models.batch import Model
 
 if TYPE_CHECKING:
     import pandas
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 Builder = Callable[..., Attack] | Attack
 
 RUN_SETTINGS = (*Options.__annotations__, "chunk_size")
 OPTIMIZER_WORDS = ("scale_by", "trace", "clip", "add_", "step_size")  # Enough to tell most apart.
+NEVER_AXES = ("targets", "bounds", "mask", "key", "one_hot", "weights", "start", "context")  # Unless given as a dict.
 MOST_SETTINGS = 10_000
 
 
@@ -44,6 +48,22 @@ class Ablation:
 
     table: Table
     summary: Table
+    histories: dict[str, Result] = dataclasses.field(default_factory=dict)  # Without their examples.
+
+    def plot_history(self, *, ax: "Axes | None" = None) -> "Figure":
+        """Draw each setting's distances against the passes spent. It needs `history=True`.
+
+        Args:
+            ax: Matplotlib axes to draw in.
+
+        Returns:
+            A matplotlib figure, as from `cw.plots.history`.
+        """
+        from cw_jax import plots
+
+        if not self.histories:
+            raise ValueError("This ablation has no history. Run it with history=True.")
+        return plots.history(self.histories, ax=ax)
 
     def to_csv(self, path: str | os.PathLike[str] | None = None) -> str:
         """The full table as CSV.
@@ -97,7 +117,8 @@ def ablate(
         checkpoint: A folder that keeps finished work. The grid may grow between calls.
         progress: Whether to show a progress bar.
         **settings: For `attack`, such as objective, constraint, optimizer, search and steps, or for `cw.run`, such as
-            confidence and levels. Lists given for `targets`, `bounds` and `mask` are values; vary those with a dict.
+            confidence and levels. Lists given for `targets`, `bounds`, `mask`, `one_hot`, `weights` and `start` are
+            values, as is a NumPy array of `levels`; vary those with a dict. `context` never varies.
 
     Returns:
         A table of every input, and a summary, for each combination.
@@ -143,17 +164,20 @@ def ablate(
         result = run(built, model, x, labels, **options)
         return {"targeted" if result.targeted else "untargeted": result}
 
-    rows, summary = [], []
+    rows, summary, histories = [], [], {}
     try:
         for cell, built, options in tqdm(grid, desc="ablation", unit="setting", disable=not progress):
             for case, result in attacked(built, options).items():
                 rows += [{**cell, "case": case, **row} for row in _rows(result)]
                 summary.append({**cell, "case": case, **summarise(result)})
+                if result.history is not None:
+                    title = ", ".join([*(f"{axis}={name}" for axis, name in cell.items()), *[case] * cases])
+                    histories[title] = result.replace(x=None, record=None)
     except KeyboardInterrupt:
         interrupt = KeyboardInterrupt("The settings that had finished are in this error's .result.")
-        vars(interrupt).update(result=Ablation(Table(rows), Table(summary)))
+        vars(interrupt).update(result=Ablation(Table(rows), Table(summary), histories))
         raise interrupt from None
-    return Ablation(Table(rows), Table(summary))
+    return Ablation(Table(rows), Table(summary), histories)
 
 
 def _taken(builder: Builder, settings: Mapping[str, object]) -> list[str]:
@@ -188,6 +212,8 @@ def summarise(result: Result, rows: np.ndarray | slice = slice(None)) -> dict[st
 
 def _rows(result: Result) -> Iterator[dict[str, Any]]:
     columns = {name: getattr(result, name).tolist() for name in ("label", "success", "distance", "margin")}
+    if np.ndim(result.label) > 1:
+        del columns["label"]
     columns["passes_used"] = result.passes.tolist()
     for row, status in enumerate(result.status):
         yield {"input": row, "status": Status(status).name, **{name: values[row] for name, values in columns.items()}}
@@ -197,8 +223,8 @@ def _choices(name: str, value: Any) -> dict[Any, Any] | None:
     """An axis of the grid, by the name that each value has in the table. None for a setting that stays fixed."""
     # Constraints and optimizers are named tuples.
     listed = type(value) in (list, tuple, range) or (isinstance(value, np.ndarray | jax.Array) and value.ndim == 1)
-    listed &= name not in ("targets", "bounds", "mask", "key")
-    if not listed and not isinstance(value, Mapping):
+    listed &= name not in NEVER_AXES and not (name == "levels" and isinstance(value, np.ndarray))
+    if not listed and not isinstance(value, Mapping) or name == "context":
         return None
     if len(value) == 0:
         raise ValueError(f"{name} has no values to try.")
@@ -215,6 +241,8 @@ def _name(value: Any) -> Any:
         return value.item() if isinstance(value, np.generic) else value
     if isinstance(value, norms.Norm) and norms.is_built_in(value):
         return value.name
+    if isinstance(value, Goal):
+        return str(value)
     if isinstance(value, constraints.Constraint):
         return next((name for name, known in vars(constraints).items() if known is value), describe(value))
     if isinstance(value, optax.GradientTransformation):

@@ -73,6 +73,8 @@ def target_cases(
         (1, 2)
     """
     study = Study.of(attack, model, x, labels, settings)
+    if not (goal := study.setting.threat.goal).has_classes:
+        raise ValueError(f"target_cases picks a target class for each input, so it cannot take the goal {goal}.")
     inputs, classes = study.inputs, study.setting.model.classes
     own = study.answers().prediction if inputs.label is None else inputs.label
 

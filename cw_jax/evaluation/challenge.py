@@ -68,7 +68,8 @@ class Challenge(NamedTuple):
 
     def _falling(self, fires: bool | np.bool_, finding: str, passes: int) -> Check:
         finding = f"{norms.title(self.norm.name)}: three times the passes {finding}."
-        return Check.of("still falling", fires, finding, f"Raise passes above {passes}.")
+        remedy = f"Go on from these examples, with start=evaluation or --start DIR, and passes above {passes}."
+        return Check.of("still falling", fires, finding, remedy)
 
     def _without_gradients(self, found: Result, rows: np.ndarray, passes: int) -> tuple[Result, list[Check]]:
         """`found` holds the closest examples for these rows."""

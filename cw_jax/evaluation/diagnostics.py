@@ -39,14 +39,14 @@ class Check(NamedTuple):
 
 def require_units(study: Study, correct: np.ndarray) -> None:
     """A ReLU net trained on [0, 1] stays accurate on 0 to 255, where it then looks robust."""
-    x, labels = study.inputs.x, study.inputs.label
+    x = study.inputs.x
     if x.dtype != np.uint8 or study.settings.get("bounds") is not None:
         return
     scaled = study.answers(x / np.float32(255)).correct
     if scaled.mean() < correct.mean() - NOTABLE_GAIN:
         return
     # A model that wants 0 to 255 sees black images there, so their class is no evidence.
-    evidence = scaled[labels != study.answers(np.zeros_like(x)).prediction]
+    evidence = scaled[study.answers(np.zeros_like(x)).correct < 0.5]
     if evidence.size and evidence.mean() > 0.5:
         raise ValueError(
             f"The inputs are uint8, from 0 to 255, but the model is as accurate on x / 255 ({scaled.mean():.0%}, "
@@ -60,12 +60,14 @@ def model_checks(study: Study, correct: np.ndarray) -> list[Check]:
     setting, model = study.setting, study.setting.model
     # A model that gives only labels may not say how many classes it has.
     chance = 1 / (max(2, len(np.unique(study.inputs.label))) if model.feedback == "labels" else model.classes)
+    goal = setting.threat.goal
+    chance = chance * getattr(goal, "k", 1) if goal.has_classes else 0
     units = units_warning(setting.threat, study.inputs.x)
     checks = [
         Check.of(
             "near chance",
             correct.mean() <= chance + min(0.1, chance),
-            f"Clean accuracy is {correct.mean():.1%}, and guessing gives {chance:.1%}.",
+            f"Clean accuracy is {correct.mean():.1%}{f', and guessing gives {chance:.1%}' * goal.has_classes}.",
             "Check the inputs' scale, normalisation and channel order, and the class indices.",
         ),
         Check.of(

@@ -18,10 +18,13 @@ from cw_jax.evaluation.budgets import Budgets, by_name
 from cw_jax.evaluation.challenge import Challenge
 from cw_jax.evaluation.diagnostics import Check, model_checks, require_units, trouble_checks
 from cw_jax.evaluation.evaluation import Evaluation
+from cw_jax.evaluation.starts import starts_for
 from cw_jax.evaluation.study import Study, merged
 from cw_jax.execution.attack import Attack
 from cw_jax.files.arrays import as_arrays
-from cw_jax.files.dataset import Data, require_room
+from cw_jax.files.blocks import rows_of
+from cw_jax.files.dataset import Data, feature_names_of, require_room
+from cw_jax.goals.places import Multilabel
 from cw_jax.models.batch import Model
 from cw_jax.models.black_box import with_class_count
 from cw_jax.norms import Norm, resolve
@@ -44,6 +47,9 @@ def evaluate(
     names: Sequence[str] | None = None,
     model_name: str | None = None,
     data_name: str | None = None,
+    feature_names: Sequence[str] | None = None,
+    start: Any = None,
+    history: bool = False,
     **settings: Any,
 ) -> Evaluation:
     """Measure the accuracy under attack, keep the examples, and check for signs of a misleading answer.
@@ -51,7 +57,7 @@ def evaluate(
     Args:
         model: As for an attack.
         x: A batch of inputs, or data that brings its labels, as for `cw.run`.
-        labels: Their true classes.
+        labels: Their true classes, or whatever the `goal` takes.
         norms: Those in which to find each input's least distance, and so the accuracy at every budget: any of "l2",
             "linf", "l1", "l0" and your own `cw.Norm`. With no `budgets` either, they are "l2" and "linf".
         budgets: For each norm, one budget or several, such as `{"linf": 8 / 255}`. `cw.attacks.within` decides them.
@@ -63,7 +69,11 @@ def evaluate(
         names: For the report, one for each input.
         model_name: For the report. The default is the name of the model's class or function.
         data_name: For the report. The default is the inputs' type and shape.
-        **settings: For `cw.run`, such as bounds, levels, mask, checkpoint and progress.
+        feature_names: For the report, one for each column of a table. A DataFrame or CSV file brings its own.
+        start: Examples to go on from: an earlier evaluation of these inputs, a `Result`, an array shaped like `x`, or
+            the path of any of these.
+        history: Whether to record, and show in the report, how each norm's first attack progressed.
+        **settings: For `cw.run`, such as bounds, levels, mask, goal, context, checkpoint and progress.
 
     Returns:
         The figures, the examples and any warnings.
@@ -80,6 +90,7 @@ def evaluate(
     curves = [*listed, *(attack.norm for attack in attacks if resolve(attack.norm).name not in fixed)]
     given = list(map(resolve, [*curves, *(budgets or ()), *(attack.norm for attack in attacks)]))
     wanted, curve_names = {norm.name: norm for norm in given}, [norm.name for norm in map(resolve, curves)]
+    feature_names = feature_names_of(x) if feature_names is None else list(map(str, feature_names))
     data, settings = as_arrays(model, x, labels, settings)
     x, labels, names = data.x, data.labels, data.names if names is None else names
     class_names = data.class_names if class_names is None else class_names
@@ -95,7 +106,12 @@ def evaluate(
     planned += [within(wanted[name], next(filter(None, own), 0)) for name, own in fixed.items()]
     study, *_ = [Study.of(attack, model, x, labels, settings) for attack in (*planned, *attacks)]
     classifier, size = study.setting.model, len(study.inputs.x)
-    for argument, entries, count in (("class_names", class_names, classifier.classes), ("names", names, size)):
+    starts = starts_for(start, list(wanted), study.inputs.x)
+    for argument, entries, count in (
+        ("class_names", class_names, _class_count(study)),
+        ("names", names, size),
+        ("feature_names", feature_names, study.setting.threat.low.size),
+    ):
         if entries is not None and len(entries) != count:
             raise ValueError(f"{argument} has {len(entries)} entries, where {count} are needed.")
     source = None
@@ -112,8 +128,8 @@ def evaluate(
     results, checks = {}, model_checks(study, correct)
     for name, norm in wanted.items():
         further = [attack for attack in attacks if resolve(attack.norm).name == name]
-        challenge = Challenge(study, norm, source)
-        results[name], own = _attacked(challenge, name in curve_names, fixed.get(name, []), further, passes)
+        challenge, first = Challenge(study, norm, source), {"start": starts[name], "history": history}
+        results[name], own = _attacked(challenge, name in curve_names, fixed.get(name, []), further, passes, first)
         checks += own
     return Evaluation(
         x=study.inputs.x,
@@ -128,13 +144,28 @@ def evaluate(
         data_name=naming.data_name(study.inputs.x) if data_name is None else str(data_name),
         class_names=class_names,
         names=names,
+        feature_names=feature_names,
     )
 
 
+def _class_count(study: Study) -> int:
+    """Tags count as classes."""
+    shape = study.setting.model.output_shape
+    return shape[0] if isinstance(study.setting.threat.goal, Multilabel) else shape[-1]
+
+
 def _attacked(
-    challenge: Challenge, curve: bool, budgets: list[float], further: list[Attack], passes: int | None
+    challenge: Challenge,
+    curve: bool,
+    budgets: list[float],
+    further: list[Attack],
+    passes: int | None,
+    first: dict[str, Any],
 ) -> tuple[Result, list[Check]]:
-    """One norm. Each budget, from the smallest, is tried on the inputs that still stand at it."""
+    """One norm. Each budget, from the smallest, is tried on the inputs that still stand at it.
+
+    `first` holds the options that only the first attack gets.
+    """
     study, norm, model = challenge.study, challenge.norm, challenge.study.setting.model
     curve_passes, budget_passes = (
         (steps if model.feedback == "gradients" else BLACK_BOX_STEPS) * model.draws.per_pass
@@ -144,13 +175,14 @@ def _attacked(
     )
     bounded = [within(norm, budget, passes=budget_passes) for budget in budgets]
     chosen = [minimal(norm, passes=curve_passes) if curve else bounded[0], *further]
-    result = functools.reduce(merged, map(study.attack, chosen))
+    result = functools.reduce(merged, map(study.attack, further), study.attack(chosen[0], **first))
     if curve:
         result, checks = challenge.of_distances(result, curve_passes)
     for budget, attack in list(zip(budgets, bounded, strict=True))[not curve :]:
         if len(rows := study.standing_rows(result, norm, budget)):
             chosen.append(attack)
-            result = merged(result, study.attack(attack, rows), rows)
+            start = None if first["start"] is None else rows_of(first["start"], rows)
+            result = merged(result, study.attack(attack, rows, start=start), rows)
     if not curve:
         result, checks = challenge.of_budgets(result, budgets, budget_passes)
     record = result.record and dataclasses.replace(result.record, attack=" and ".join(map(describe, chosen)))

@@ -15,6 +15,9 @@ from cw_jax.evaluation import budgets
 from cw_jax.evaluation.diagnostics import WARNING, Check, Sign
 from cw_jax.evaluation.study import standing
 from cw_jax.evaluation.table import Table
+from cw_jax.goals import multilabel
+
+MOST_SHOWN = 8  # Values of one label.
 
 
 class Accuracy(NamedTuple):
@@ -51,6 +54,7 @@ class Findings:
     data_name: str
     class_names: Sequence[str] | None
     names: Sequence[str] | None
+    feature_names: Sequence[str] | None = None
 
     @property
     def clean_accuracy(self) -> float:
@@ -66,6 +70,11 @@ class Findings:
     def labels(self) -> np.ndarray:
         return next(iter(self.results.values())).label
 
+    @property
+    def has_classes(self) -> bool:
+        record = next(iter(self.results.values())).record
+        return record is None or record.has_classes
+
     def robust_accuracy(self, norm: str, budget: float, level: float = 0.95) -> Accuracy:
         """The accuracy under attack: inputs with a known example within `budget` count as wrong.
 
@@ -80,7 +89,7 @@ class Findings:
         require_choice("norm", norm, self.results)
         if not budget >= 0:
             raise ValueError(f"budget must be at least 0; got {budget}.")
-        if self.results[norm].x.dtype.kind in "iu" and norm in norms.BUILT_IN:
+        if _is_whole(self.results[norm]) and norm in norms.BUILT_IN:
             require_whole_budget(budget)
         if not self.decides(norm, budget):
             raise ValueError(
@@ -97,10 +106,11 @@ class Findings:
 
         Returns:
             A row for each class: its `inputs`, its `clean` accuracy, and its accuracy at each budget of the report.
+            There are no rows for a goal whose labels are not classes.
         """
         shown = self.shown_budgets(require_choice("norm", norm, self.results))
         shares = {"clean": self.correct} | {budgets.as_text(budget): self.robust(norm, budget) for budget in shown}
-        classes = {label: self.labels == label for label in np.unique(self.labels)}
+        classes = {label: self.labels == label for label in np.unique(self.labels) if self.has_classes}
         return Table(
             {"class": self.class_name(label), "inputs": int(rows.sum())}
             | {name: float(share[rows].mean()) for name, share in shares.items()}
@@ -124,7 +134,7 @@ class Findings:
         result = self.results[norm]
         if norm in self.budgets or not (found := result.status == Status.FOUND).any():
             return self.budgets.get(norm, [])
-        whole, eight_bit = norm == "l0" or result.x.dtype.kind in "iu", self.eight_bit and norm == "linf"
+        whole, eight_bit = norm == "l0" or _is_whole(result), self.eight_bit and norm == "linf"
         return budgets.round_budgets(result.distance[found].max(), whole=whole, eight_bit=eight_bit)[1:]
 
     def closest_rows(self, norm: str, count: int = 8) -> np.ndarray:
@@ -134,6 +144,22 @@ class Findings:
 
     def class_name(self, index: int) -> str:
         return str(self.class_names[index]) if self.class_names is not None else str(index)
+
+    def in_words(self, row: np.ndarray) -> str:
+        """A label or a prediction, for any goal."""
+        record = next(iter(self.results.values())).record
+        if self.has_classes:
+            return self.class_name(int(row))
+        if record and record.goal == str(multilabel()):
+            return ", ".join(map(self.class_name, np.flatnonzero(row))) or "no tag"
+        return ", ".join(f"{value:.4g}" for value in np.ravel(row)) if np.size(row) <= MOST_SHOWN else ""
+
+    def changes(self, norm: str, row: int) -> list[tuple[str, float, float]]:
+        """For a table: each column that the example changed, with its value before and after."""
+        assert self.x is not None
+        before, after = self.x[row].astype(float), self.results[norm].x[row].astype(float)
+        names = self.feature_names or [f"column {index}" for index in range(len(before))]
+        return [(names[index], before[index], after[index]) for index in np.flatnonzero(before != after)]
 
     def __repr__(self) -> str:
         lines = [f"Clean accuracy {Accuracy.of(self.correct)} on {len(self.correct)} inputs"]
@@ -148,3 +174,7 @@ class Findings:
             lines.append(f"{norms.title(norm)}: {'; '.join(parts)}")
         warnings = [f"Warning, {sign.name}: {sign.finding} {sign.remedy}" for sign in self.warnings]
         return "\n".join(lines + (warnings or ["No problem detected by the checks. Every figure is an upper bound."]))
+
+
+def _is_whole(result: Result) -> bool:
+    return result.x.dtype.kind in "iu" and (result.record is None or result.record.weights is None)

@@ -33,11 +33,12 @@ class LineSearch(Attack, Method):
     norm: Norm
 
     def method(self, task: Task) -> Method:
-        return self.replace(norm=task.norm)
+        return self.replace(norm=task.norm, guides=task.threat.weighted(self.guides))
 
     def init(self, problem: Problem) -> Ray:
         apart = jnp.sum((self.guides - problem.x).reshape(len(self.guides), -1) ** 2, 1)
-        apart = jnp.where((self.classes == problem.clean.goal.label) | (apart == 0), jnp.inf, apart)
+        alike = jnp.all((self.classes == problem.clean.goal.label).reshape(len(self.classes), -1), 1)
+        apart = jnp.where(alike | (apart == 0), jnp.inf, apart)
         return self._begin(problem, jnp.resize(jnp.argsort(apart), (GUIDED_RAYS,)), jnp.int32(0))
 
     def step(self, problem: Problem, state: Ray) -> tuple[Ray, Probe, jax.Array]:

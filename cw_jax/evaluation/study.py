@@ -64,10 +64,12 @@ class Study(NamedTuple):
     def attack(self, attack: Attack, rows: np.ndarray | slice = slice(None), **changes: Any) -> Result:
         """Run on these rows. `changes` override the settings; `targets` take the place of the labels."""
         chosen = jax.tree.map(lambda leaf: rows_of(leaf, rows), self.inputs)
-        labels = None if "targets" in changes else chosen.label
+        labels = None if "targets" in changes else self.setting.threat.goal.as_given(chosen.label)
         own = {
             "confidence": chosen.confidence,
             "mask": chosen.mask,
+            "context": chosen.context[0] if chosen.context else None,
+            "start": chosen.start if attack.takes_start else None,
             "checkpoint": Shared.of(self.settings.get("checkpoint")),
         }
         try:
@@ -118,7 +120,7 @@ class Study(NamedTuple):
 
 def _answer(setting: Setting, inputs: Inputs, first: jax.Array, slots: int) -> Answers:
     def answer(row: Inputs, number: jax.Array) -> Answers:
-        outputs = setting.model(row.x, setting.draw_key(number), verdict=True)
+        outputs = setting.model(row.x, setting.draw_key(number), row.context, verdict=True)
         logits = outputs.logits.mean(0)
         goal = setting.threat.goal.for_input(row.label, row.confidence, logits)
         refused = jnp.isnan(logits).any() | (outputs.acceptance is not None and (outputs.acceptance > 0).mean() < 0.5)
@@ -129,7 +131,7 @@ def _answer(setting: Setting, inputs: Inputs, first: jax.Array, slots: int) -> A
 
 
 def merged(result: Result, other: Result, rows: np.ndarray | slice = slice(None)) -> Result:
-    """`result`, with each of these rows replaced where `other` is closer. Passes add up."""
+    """`result`, with each of these rows replaced where `other` is closer. Passes add up, and the history stays."""
     # Trouble in one attack is not erased by another's plain failure.
     better = (other.distance < result.distance[rows]) | (~result.success[rows] & (other.status > Status.NOT_FOUND))
 
@@ -146,7 +148,8 @@ def merged(result: Result, other: Result, rows: np.ndarray | slice = slice(None)
 
     passes = result.passes.copy()
     passes[rows] += other.passes
-    return jax.tree.map(choose, result, other).replace(passes=passes, record=result.record)
+    both = (one.replace(history=None) for one in (result, other))
+    return jax.tree.map(choose, *both).replace(passes=passes, record=result.record, history=result.history)
 
 
 def standing(result: Result, distance: np.ndarray, budget: float) -> np.ndarray:

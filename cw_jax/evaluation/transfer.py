@@ -57,6 +57,8 @@ def transfer(
         raise TypeError("transfer takes the true labels, and a list of confidences in place of confidence.")
     attack = attacks.l2() if attack is None else attack
     study = Study.of(attack, source, x, labels, settings)
+    if settings.get("goal") is not None:
+        raise ValueError("transfer counts the receivers' classes, so it takes no goal.")
     own, classes = study.inputs.label, study.setting.model.classes
     named = receivers if isinstance(receivers, Mapping) else {"receiver": receivers}
     judges = {name: Study.of(attack, model, x, labels, settings) for name, model in named.items()}

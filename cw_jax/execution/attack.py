@@ -1,6 +1,6 @@
 """The call that every attack takes."""
 
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, ClassVar, Unpack
 
 from flax import struct
 from jax.sharding import AbstractMesh
@@ -25,6 +25,8 @@ class Attack(struct.PyTreeNode):
 
     The builders in `cw.attacks` and `cw.baselines` return one. To write your own, see `Method`.
     """
+
+    takes_start: ClassVar[bool] = True
 
     if TYPE_CHECKING:
 
@@ -54,7 +56,10 @@ class Attack(struct.PyTreeNode):
                 input: (0, 1) by default, or (0, 255) for uint8. `levels`, the number of evenly spaced values the
                 result may take; integer input stays integer. `confidence`, the logit margin to reach. `mask`, true
                 where `x` may change. `channel_axis`, along which values count once in L0. `key`, for randomness.
-                `mesh`, the devices to spread the lanes over.
+                `mesh`, the devices to spread the lanes over. `goal`, one of `cw.goals` or a margin of your own.
+                `context`, a second argument for the model, with a row for each input. `one_hot` and `weights`, for
+                tables, whose `levels` may differ by feature. `start`, examples to go on from. `history`, whether to
+                record the best distance against the passes spent.
 
         Returns:
             One row for each input, in JAX arrays. A bad input or label is `Status.INVALID`, and no error.

@@ -51,5 +51,5 @@ class ResultBuffer:
         for row in np.flatnonzero(result.success):
             delta = result.x[row] - x[row]
             if np.abs(x[row] - x[row].astype(np.float32))[delta != 0].sum() > NEGLIGIBLE * np.abs(delta).sum():
-                distance[row] = self.call.norm.distance(delta.astype(np.float32))
+                distance[row] = self.call.norm.distance(self.call.setting.threat.weighted(delta.astype(np.float32)))
         return result.replace(distance=distance)

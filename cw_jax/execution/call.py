@@ -1,6 +1,6 @@
 """One call of an attack, with its shapes checked and its functions traced."""
 
-from typing import NamedTuple, Protocol, TypedDict
+from typing import Any, ClassVar, NamedTuple, Protocol, TypedDict
 
 import chex
 import jax
@@ -8,22 +8,24 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cw_jax import norms
+from cw_jax import goals, norms
 from cw_jax._jaxpr import analysis, context
 from cw_jax.core.arguments import on_host
 from cw_jax.core.arithmetic import take
 from cw_jax.core.engine import Job
+from cw_jax.core.features import Groups
+from cw_jax.core.history import MARKS, History
 from cw_jax.core.lanes import Lanes
 from cw_jax.core.method import Method, Task
 from cw_jax.core.record import BLACK_BOX, Record, describe, versions
 from cw_jax.core.result import FIELDS, Result
 from cw_jax.core.setting import Setting
-from cw_jax.core.threat import Bounds, Inputs, as_batch, describe_inputs, describe_threat, find_channel_axis
+from cw_jax.core.threat import Bounds, Inputs, as_array, as_batch, describe_inputs, describe_threat, find_channel_axis
 from cw_jax.core.user_parts import traced_method, traced_norm
 from cw_jax.core.verdict import EXTRA_ROWS, Judge
 from cw_jax.execution import memory
 from cw_jax.execution.layout import AnyMesh, first_device
-from cw_jax.goals import Goal
+from cw_jax.goals import Goal, GoalLike
 from cw_jax.models.batch import Model, trace_batch
 from cw_jax.models.black_box import prepared
 from cw_jax.models.classifier import Classifier
@@ -36,7 +38,13 @@ class Options(TypedDict, total=False):
 
     targets: ArrayLike | None
     bounds: Bounds | None
-    levels: int | None
+    levels: ArrayLike | None
+    one_hot: Groups | None
+    weights: ArrayLike | None
+    goal: GoalLike | None
+    context: Any
+    start: ArrayLike | Result | None
+    history: bool
     confidence: ArrayLike
     mask: ArrayLike | None
     channel_axis: int | str | None
@@ -46,6 +54,8 @@ class Options(TypedDict, total=False):
 
 class Settings(Protocol):
     """What a call needs of an attack."""
+
+    takes_start: ClassVar[bool]
 
     @property
     def norm(self) -> str | Norm: ...
@@ -64,6 +74,7 @@ class Call(NamedTuple):
     inputs: Inputs
     channel_axis: int | None
     mesh: AnyMesh | None
+    keeps_history: bool
 
     @classmethod
     def of(
@@ -78,48 +89,64 @@ class Call(NamedTuple):
             raise TypeError(f'mesh must be a mesh, such as jax.make_mesh((jax.device_count(),), ("d",)); got {mesh!r}.')
         if not hasattr(attack, "norm"):
             raise TypeError(f'{type(attack).__name__} needs a norm, such as norm = "l2".')
-        x, goal, norm = as_batch(values), Goal(None, None, targets is not None), norms.resolve(attack.norm)
-        threat = describe_threat(x, options.get("bounds"), options.get("levels"), goal)
+        x, norm, start = as_batch(values), norms.resolve(attack.norm), options.get("start")
+        if start is not None and not attack.takes_start:
+            raise ValueError(f"{type(attack).__name__} always begins at the input, so it takes no start.")
+        if norm.counts_pixels and options.get("weights") is not None:
+            raise ValueError("L0 counts the features that change, by however much, so it takes no weights.")
+        wanted = labels if targets is None else targets
+        wanted = None if wanted is None else as_array(wanted)
+        goal = goals.resolve(options.get("goal"), targets is not None).expecting(
+            x.shape, getattr(wanted, "shape", None)
+        )
+        rules = (options.get(name) for name in ("bounds", "levels", "one_hot", "weights"))
+        threat = describe_threat(x, *rules, goal)  # type: ignore[arg-type, call-arg]
         axis = find_channel_axis(options.get("channel_axis", "auto"), x.shape, needed=norm.counts_pixels)
-        mask = describe_inputs(x, None, 0.0, options.get("mask"), threat, ()).mask
-        model = prepared(as_function(model), x, mask, threat)
-        with memory.on_one_input():
-            classifier = Classifier.of(model, threat.example, threat.sample(x))
-        wanted, confidence = labels if targets is None else targets, options.get("confidence", 0.0)
-        inputs = describe_inputs(x, wanted, confidence, options.get("mask"), threat, classifier.output_shape)
+        confidence, start = options.get("confidence", 0.0), start.x if isinstance(start, Result) else start
+        inputs = describe_inputs(x, confidence, options.get("mask"), options.get("context"), start, threat)
 
+        model = prepared(as_function(model), x, inputs.mask, threat)
+        with memory.on_one_input():
+            classifier = Classifier.of(model, threat.example, threat.sample(x, inputs.context), goal)
         if classifier.feedback == "labels" and not context.is_traced(confidence) and np.any(confidence):
             raise ValueError("confidence is a margin between scores, and this black box gives only labels.")
+        if classifier.feedback == "labels" and type(goal) is not Goal:
+            raise ValueError(f"The goal {goal} needs scores, and this black box gives only labels.")
+        if wanted is not None:
+            inputs = inputs.replace(label=goal.read_labels(wanted, len(x), classifier.output_shape))
+        output = jax.ShapeDtypeStruct(classifier.single.output.logits.shape[1:], threat.work_dtype)
+        threat = threat.replace(goal=goal.fitted(output, _row_shape(inputs.label)))
 
-        setting, example = (
-            Setting(classifier, threat, _as_key(options.get("key"))),
-            jax.ShapeDtypeStruct(x.shape[1:], threat.work_dtype),
+        setting, example = Setting(classifier, threat, _as_key(options.get("key"))), _row_shape(x, threat.work_dtype)
+        norm, label = traced_norm(norm.with_channel_axis(axis), example), _label_shape(setting, inputs)
+        method = traced_method(
+            attack.method(Task(example, threat.goal, norm, classifier, label, threat)), setting, norm, inputs
         )
-        norm = traced_norm(norm.with_channel_axis(axis), example)
-        method = attack.method(Task(example, goal, norm, classifier, threat.integer))
-        return cls(attack, model, norm, traced_method(method, setting, norm), setting, inputs, axis, mesh)
+        return cls(attack, model, norm, method, setting, inputs, axis, mesh, bool(options.get("history")))
 
     @classmethod
     def on_host(
         cls, attack: Settings, model: Model, x: ArrayLike, labels: ArrayLike | None, options: Options
     ) -> "Call":
         """The same, with the data in NumPy arrays."""
-        moved = {name: on_host(value) for name, value in options.items() if name not in ("key", "mesh")}
+        moved = {name: on_host(value) for name, value in options.items() if name not in ("key", "mesh", "goal")}
         return cls.of(attack, model, on_host(x), on_host(labels), options | moved)  # type: ignore[arg-type]
 
     def rows(self, index: np.ndarray | slice) -> Inputs:
         """These inputs as the engine takes them."""
         inputs = take(self.inputs, index)
-        return inputs.replace(x=inputs.x.astype(self.setting.threat.work_dtype))
+        x, start = jax.tree.map(lambda rows: rows.astype(self.setting.threat.work_dtype), (inputs.x, inputs.start))
+        return inputs.replace(x=x, start=start)
 
     def job(self, lanes: Lanes) -> Job:
-        return Job(self.setting, self.norm, self.method, lanes)
+        return Job(self.setting, self.norm, self.method, lanes, self.keeps_history)
 
     def judge(self, slots: int) -> Judge:
         classifier, threat = self.setting.model, self.setting.threat
 
         def traced(count: int, for_search: bool) -> chex.ArrayTree:
-            return trace_batch(self.model, count, threat.example, threat.sample(self.inputs.x), for_search=for_search)
+            sample = threat.sample(self.inputs.x, self.inputs.context)
+            return trace_batch(self.model, count, threat.example, sample, threat.goal, for_search=for_search)
 
         batched = traced(slots + EXTRA_ROWS, False)
         # Constants may depend on the size of the batch, so only a second trace of one size is proof.
@@ -134,17 +161,21 @@ class Call(NamedTuple):
         lowers_radius = self.method.lowers_radius and classifier.feedback == "gradients" and not classifier.draws.random
         # The closest of many noisy tries is partly luck, which a repair on more draws takes out.
         repairs = (threat.intervals is not None or classifier.draws.random) and not self.method.is_final
-        return Judge(self.setting, self.norm, batched, np.bool_(lowers_radius), repairs)
+        repairs |= threat.has_valid_rows and classifier.feedback == "gradients"
+        return Judge(self.setting, self.norm, batched, np.bool_(lowers_radius), self.method.budget(), repairs)
 
     def record(self, rows: np.ndarray | slice = slice(None)) -> Record:
-        threat, inputs = self.setting.threat, take(self.inputs.replace(x=None), rows)
+        threat, table = self.setting.threat, self.setting.threat.table
+        inputs = take(Inputs(None, None, self.inputs.confidence, self.inputs.mask), rows)
+        levels = None if threat.intervals is None else threat.intervals + 1
+        levels = (table.intervals + 1) * (table.intervals > 0) if table and table.discrete else levels
         feedback = self.setting.model.feedback
         substitutions = self.setting.model.single.program.substitutions + self.method.substitutions()
         return Record(
             attack=describe(self.attack),
             low=threat.low,
             high=threat.high,
-            levels=None if threat.intervals is None else threat.intervals + 1,
+            levels=levels,
             confidence=inputs.confidence,
             mask=inputs.mask,
             channel_axis=None if self.channel_axis is None else self.channel_axis + 1,
@@ -155,13 +186,37 @@ class Call(NamedTuple):
             substitutions=", ".join(substitutions) if feedback == "gradients" else BLACK_BOX + feedback,
             framework=self.setting.model.framework,
             advice=self.attack.advice(),
+            goal="" if type(threat.goal) is Goal else str(threat.goal),
+            weights=table.weights if table and table.weighted else None,
+            one_hot=table.group if table and table.groups else None,
         )
 
     def blank(self, count: int) -> Result:
         """A result of zeros, with no `x`."""
-        dtypes = {"success": bool} | dict.fromkeys(("distance", "margin", "allowance"), self.setting.threat.work_dtype)
-        columns = {name: None if name == "x" else np.zeros(count, dtypes.get(name, np.int32)) for name in FIELDS}
-        return Result(**columns, norm=self.norm.name, targeted=self.setting.threat.goal.targeted, record=None)
+        threat, label = self.setting.threat, _label_shape(self.setting, self.inputs)
+        dtypes = {"success": bool} | dict.fromkeys(("distance", "margin", "allowance"), threat.work_dtype)
+        columns: dict[str, Any] = {name: np.zeros(count, dtypes.get(name, np.int32)) for name in FIELDS} | {"x": None}
+        for name, row in (("label", label), ("prediction", _prediction_shape(self.setting))):
+            columns[name] = np.zeros((count, *row.shape), row.dtype)
+        if self.keeps_history:
+            columns["history"] = History(
+                *(np.zeros((count, len(MARKS)), kind) for kind in (np.int32, threat.work_dtype))
+            )
+        return Result(**columns, norm=self.norm.name, targeted=threat.goal.targeted)
+
+
+def _row_shape(rows: chex.Array | None, dtype: np.dtype | None = None) -> Any:
+    return None if rows is None else jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype if dtype is None else dtype)
+
+
+def _prediction_shape(setting: Setting) -> jax.ShapeDtypeStruct:
+    logits = jax.ShapeDtypeStruct(setting.model.output_shape, setting.threat.work_dtype)
+    shape = jax.eval_shape(lambda logits: setting.threat.goal.prediction(logits), logits)
+    return jax.ShapeDtypeStruct(shape.shape, shape.dtype)
+
+
+def _label_shape(setting: Setting, inputs: Inputs) -> jax.ShapeDtypeStruct:
+    return _prediction_shape(setting) if inputs.label is None else _row_shape(inputs.label)
 
 
 def with_originals(x: chex.Array, result: Result) -> Result:

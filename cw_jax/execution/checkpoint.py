@@ -20,6 +20,7 @@ from cw_jax.core.result import Result
 from cw_jax.execution.call import Call
 from cw_jax.files import atomic, paths, results
 from cw_jax.files.blocks import blocks
+from cw_jax.goals import Goal
 from cw_jax.models.black_box import sample_answers
 
 LOGIT_TOLERANCE, GRADIENT_TOLERANCE = 1e-2, 0.2  # Relative; wide enough for the rounding of another chunk size.
@@ -48,7 +49,7 @@ class Checkpoint:
         # Released checkpoints hold these digests, so the last two must stay as they are for a call that is the same.
         self.digests = {
             "model": _digest(repr(setting.model.draws), *_contents(setting.model), *sample_answers(call.model)),
-            "data": _digest(call.inputs.x, call.inputs.label),
+            "data": _digest(call.inputs.x, call.inputs.label, *jax.tree.leaves(call.inputs.context)),
             "settings": _digest(
                 describe(call.attack),
                 *_contents((call.method, call.norm)),
@@ -57,6 +58,9 @@ class Checkpoint:
                 call.inputs.confidence,
                 call.inputs.mask,
                 jax.random.key_data(setting.key),
+                *([] if type(threat.goal) is Goal else [str(threat.goal), *_contents(threat.goal)]),
+                *jax.tree.leaves([threat.table, call.inputs.start]),
+                *["history"] * call.keeps_history,
             ),
         }
         if isinstance(folder, Shared):

@@ -59,11 +59,11 @@ def warn_of_units(threat: Threat, x: chex.Array) -> None:
 def _check_bounds(threat: Threat) -> None:
     if (bad := ~(threat.low <= threat.high)).any():
         raise ValueError(f"bounds must have low ≤ high; got ({threat.low[bad][0]:g}, {threat.high[bad][0]:g}).")
-    if threat.intervals is None:
+    if (lattice := threat.lattice) is None:
         return
-    if not np.isfinite(threat.high - threat.low).all():
+    if not np.isfinite(lattice.high - lattice.low).all():
         raise ValueError("levels needs finite bounds, to space the levels between.")
-    if threat.integer and np.any((threat.high - threat.low) % threat.intervals):
+    if threat.integer and np.any((lattice.high - lattice.low) % lattice.intervals):
         raise ValueError(f"These bounds and levels give values between integers, which {threat.dtype} cannot hold.")
 
 
@@ -81,5 +81,12 @@ def _check_values(threat: Threat, x: np.ndarray, first_row: int) -> None:
             f"from {x.min():g} to {x.max():g}. Pass bounds=(low, high). If the inputs are normalised, pass them raw "
             "and move the normalisation into the model, so that distances are in the data's own units."
         )
-    if threat.intervals is not None and (bad := threat.off_lattice(x)).any():
+    if (lattice := threat.lattice) is not None and (bad := lattice.off_lattice(x)).any():
         raise ValueError(f"{first(bad)[1]}, which is not on one of the levels. Round the inputs first, or drop levels.")
+    if threat.table is not None and threat.table.groups and (bad := threat.table.not_one_hot(x)).any():
+        row, group = np.argwhere(bad)[0]
+        features = np.flatnonzero(threat.table.group == group)
+        raise ValueError(
+            f"In row {first_row + row}, the one_hot features {features.tolist()} are {x[row].ravel()[features]}. "
+            "Exactly one must be 1. If a category was dropped from the encoding, add its column again."
+        )

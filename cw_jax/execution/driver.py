@@ -130,12 +130,11 @@ class Driver:
 
     def _still_hold(self, indices: np.ndarray, result: Result) -> np.ndarray:
         """Which rows to keep from another release: a success must pass this one's clean pass as already met."""
-        kept = ~result.success
+        kept, setting = ~result.success, self.call.setting
         for part in self.chunking.split(np.flatnonzero(result.success)):
             inputs = self.call.rows(indices[part])
-            chunk = self._clean_pass(
-                part, inputs.replace(x=result.x[part].astype(inputs.x.dtype), label=result.label[part])
-            )
+            label = setting.threat.goal.read_labels(result.label[part], len(part), setting.model.output_shape)
+            chunk = self._clean_pass(part, inputs.replace(x=result.x[part].astype(inputs.x.dtype), label=label))
             kept[part] = self.hosts.fetch(chunk.rows.best.met)[chunk.assignment.places]
         return kept
 

@@ -35,8 +35,7 @@ class Programs(NamedTuple):
         return self._clean_pass(inputs, counts)()
 
     def initialize(self, rows: Row, counts: chex.Array) -> Row:
-        state, passes = bound(engine.initialize, self.layout, self.job, rows, counts)()
-        return rows._replace(state=state, passes=passes)
+        return bound(engine.initialize, self.layout, self.job, rows, counts)()._replace(clean=rows.clean)
 
     def advance(self, rows: Row, steps: chex.Array) -> Row:
         return self._advance(rows, steps)()
@@ -68,9 +67,9 @@ class Programs(NamedTuple):
         def in_turn() -> Iterator[functools.partial[Any]]:
             yield (first := self._clean_pass(inputs, counts))
             second = bound(engine.initialize, self.layout, self.job, rows := output(first), counts)
-            yield self._advance(rows._replace(state=output(second)[0]), counts)
+            yield self._advance(started := output(second)._replace(clean=rows.clean), counts)
             yield second
-            yield self._finish(rows, counts)
+            yield self._finish(started, counts)
 
         with ThreadPoolExecutor() as pool:
             list(pool.map(jax.stages.Lowered.compile, map(lowered, in_turn())))

@@ -6,15 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from cw_jax.core.features import with_indices
 from cw_jax.core.threat import BRIGHTEST
 from cw_jax.files import streams
 from cw_jax.files.blocks import blocks, joined
-from cw_jax.files.dataset import Dataset
+from cw_jax.files.dataset import Dataset, feature_names_of
 from cw_jax.models.frameworks import takes_channels_first
 
 
 def as_arrays(model: object, x: Any, labels: Any, options: Any) -> tuple[Dataset, Any]:
     """The data, and the options to attack it with. An array is left as it is."""
+    if isinstance(options.get("one_hot"), list | tuple) and (columns := feature_names_of(x)):
+        options = options | {"one_hot": with_indices(options["one_hot"], columns)}
     if not isinstance(x, Dataset) and not streams.is_stream(x):
         return Dataset(x, labels), options
     data, found = (x, [x.labels]) if isinstance(x, Dataset) else (Dataset(x, labels), [])

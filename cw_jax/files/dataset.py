@@ -20,6 +20,18 @@ class Dataset(NamedTuple):
     names: list[str] | None = None
 
 
+class Rows(Dataset):
+    """From a table. The names of its columns are no item of the tuple, which users may unpack."""
+
+    feature_names: list[str] | None = None
+
+
+def feature_names_of(data: object) -> list[str] | None:
+    """Of a DataFrame, or of a table from `load_data`."""
+    names = getattr(data, "columns", None) if hasattr(data, "select_dtypes") else getattr(data, "feature_names", None)
+    return None if names is None else list(map(str, names))
+
+
 Data = ArrayLike | Dataset | Iterable[Any]
 
 

@@ -27,7 +27,7 @@ def load_npz(path: Path, split: str, count: int | None) -> Dataset:
 def load_npy(path: Path, label_path: Path | None, count: int | None) -> Dataset:
     if label_path is None:
         raise ValueError(f"{path} holds only inputs. Give labels too: another .npy file.")
-    x, labels = map(_mapped, (path, label_path))
+    x, labels = map(mapped, (path, label_path))
     _require_same_length(path, len(x), len(labels))
     if count is None or count >= len(x):
         return Dataset(x, np.array(labels))
@@ -36,7 +36,7 @@ def load_npy(path: Path, label_path: Path | None, count: int | None) -> Dataset:
     return Dataset(np.array(x[rows]), np.array(labels[rows]), None, _row_names(path.stem, rows))
 
 
-def _mapped(path: Path) -> np.ndarray:
+def mapped(path: Path) -> np.ndarray:
     try:
         array = np.lib.format.open_memmap(path, "r")
     except (ValueError, EOFError) as error:

@@ -32,7 +32,7 @@ def save_images(folder: str | os.PathLike[str], result: Result) -> list[Path]:
     """
     x, record = np.asarray(result.x), result.record
     if x.dtype != np.uint8:
-        if record is None or record.levels is None or np.any(255 % (np.asarray(record.levels) - 1)):
+        if record is None or record.levels is None or not np.isin(record.levels, (2, 4, 6, 16, 18, 52, 86, 256)).all():
             raise ValueError("Rounding to 8 bits would undo these examples. Attack with levels=256, or uint8 input.")
         low, high = np.asarray(record.low), np.asarray(record.high)
         x = np.round((x.astype(np.float32) - low) * 255 / np.where(high > low, high - low, 1))

@@ -9,13 +9,25 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from cw_jax.core.history import History
 from cw_jax.core.record import Record
 from cw_jax.core.result import FIELDS, Result
 from cw_jax.files import atomic, paths
 
 FORMAT_VERSION = 3
-RECORD_ARRAYS = ("low", "high", "levels", "confidence", "mask", "key")
-RECORD_TEXT = ("attack", "channel_axis", "versions", "device", "precision", "substitutions", "framework", "advice")
+RECORD_ARRAYS = ("low", "high", "levels", "confidence", "mask", "key", "weights", "one_hot")
+RECORD_TEXT = (
+    "attack",
+    "channel_axis",
+    "versions",
+    "device",
+    "precision",
+    "substitutions",
+    "framework",
+    "goal",
+    "advice",
+)
+HISTORY = tuple(f"history_{name}" for name in History._fields)
 
 
 def save(path: str | os.PathLike[str], result: Result) -> None:
@@ -43,6 +55,8 @@ def write(path: str | os.PathLike[str], result: Result, **extras: Any) -> None:
         "dtype": arrays["x"].dtype.name,
     }
     arrays["x"] = storable(arrays["x"])
+    if result.history is not None:
+        arrays |= dict(zip(HISTORY, result.history, strict=True))
     if record := result.record:
         header["record"] = {name: getattr(record, name) for name in RECORD_TEXT}
         arrays |= {name: np.asarray(value) for name in RECORD_ARRAYS if (value := getattr(record, name)) is not None}
@@ -65,9 +79,8 @@ def read(path: str | os.PathLike[str], *extras: str) -> tuple[Result, dict[str, 
             arrays = dict(file)
             if header["format_version"] == 1:
                 _upgrade_version_1(header, arrays)
-            if header["format_version"] <= 2 and "record" in header:
-                header["record"]["framework"] = ""
             fields = {name: arrays[name] for name in FIELDS}
+            fields["history"] = History(*(arrays[name] for name in HISTORY)) if HISTORY[0] in arrays else None
             others = {name: arrays[name] for name in extras}
             settings: dict[str, Any] = {name: arrays.get(name) for name in RECORD_ARRAYS}
     except (ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:

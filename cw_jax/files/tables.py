@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cw_jax.files.classes import Classes, ClassesLike, class_indices
-from cw_jax.files.dataset import Dataset, require_room
+from cw_jax.files.dataset import Dataset, Rows, require_room
 from cw_jax.files.sampling import sample_rows
 
 DELIMITERS = ",;\t|"
@@ -73,7 +73,9 @@ def load_table(path: Path, label_column: str | None, count: int | None, classes:
     chosen = sample_rows(labels, count or len(rows))
     require_room((len(chosen), len(features)))
     x = np.array([[_number(path, rows[row], place, header[place]) for place in features] for row in chosen])
-    return Dataset(x.astype(np.float32), labels[chosen], class_names, [f"line {rows[row].line}" for row in chosen])
+    data = Rows(x.astype(np.float32), labels[chosen], class_names, [f"line {rows[row].line}" for row in chosen])
+    data.feature_names = [header[place] for place in features]
+    return data
 
 
 def _split(text: str, delimiter: str) -> list[Row]:

@@ -15,10 +15,11 @@ from cw_jax._jaxpr import feedback
 from cw_jax._jaxpr.context import is_traced
 from cw_jax._jaxpr.marks import as_logits, constant
 from cw_jax.core.arguments import require_choice, require_count
+from cw_jax.core.table import NO_GROUP
 from cw_jax.core.threat import Threat
 from cw_jax.models import tracing_context
 from cw_jax.models.batch import Model
-from cw_jax.models.black_box_outputs import OUTPUTS, Classes, Reading, as_rows
+from cw_jax.models.black_box_outputs import OUTPUTS, AsGiven, Classes, Reading, as_rows
 from cw_jax.models.defences import Defended
 
 REAL_SAMPLES, CHANGED_SAMPLES = 32, 64
@@ -33,7 +34,7 @@ class Query:
     """The host's side. Inputs arrive as bytes, because JAX would round float64 in a callback's thread."""
 
     predict: Predict = dataclasses.field(hash=False, repr=False)
-    reading: Reading
+    reading: Reading | AsGiven
     shape: tuple[int, ...]  # Of one input. The other axes are the batch and those that vmap has added.
     sent: np.dtype
     dtype: np.dtype  # In which `predict` takes its inputs.
@@ -52,21 +53,24 @@ class BlackBox:
     predict: Predict
     output: str | None
     classes: Classes
-    reading: Reading | None = None
+    reading: Reading | AsGiven | None = None
     dtype: np.dtype | None = None
     mixes_rows: bool = False  # As dynamic quantisation does, with one scale for a whole batch.
     answers: tuple[int, ...] = ()  # The classes of the samples.
 
-    def tried_on(self, samples: np.ndarray, dtype: np.dtype) -> "BlackBox":
+    def tried_on(self, samples: np.ndarray, dtype: np.dtype, raw: bool = False) -> "BlackBox":
         values = _outputs(self.predict, samples, dtype)
         fitted = getattr(getattr(self.predict, "__self__", None), "classes_", None)
-        reading = Reading.of(values, self.output, self.classes, None if fitted is None else _as_names(fitted))
+        names = None if fitted is None else _as_names(fitted)
+        reading = AsGiven(values.shape[1]) if raw else Reading.of(values, self.output, self.classes, names)
         logits, alone = reading.logits(values), reading.logits(_outputs(self.predict, samples, dtype, True))
         mixes_rows = not np.allclose(alone, logits, 0, MIXING * np.abs(np.nan_to_num(logits)).max(), equal_nan=True)
         answers = tuple(alone.argmax(1).tolist())
         return dataclasses.replace(self, reading=reading, dtype=np.dtype(dtype), mixes_rows=mixes_rows, answers=answers)
 
-    def __call__(self, x: jax.typing.ArrayLike) -> jax.Array:
+    def __call__(self, x: jax.typing.ArrayLike, *context: Any) -> jax.Array:
+        if context:
+            raise ValueError("A black box takes no context. Add that to x as more columns, and freeze them with mask.")
         batch = jnp.asarray(x)
         if self.reading is None or self.dtype is None:
             # Inside a function of the user's, the bounds of what reaches this model are not known.
@@ -115,12 +119,17 @@ def prepared(model: Model, x: chex.Array, mask: chex.Array | None, threat: Threa
         return model.replace(logits=prepared(model.logits, x, mask, threat))
     if not isinstance(model, BlackBox) or model.reading is not None:
         return model
+    if threat.goal.reads_logits and not threat.goal.has_classes:
+        raise ValueError(f"A black box cannot take the goal {threat.goal}. Give a margin of your own on its outputs.")
     low, high = (0.0, 1.0) if is_traced(threat) else (np.asarray(threat.low), np.asarray(threat.high))
     rows, free = np.zeros((1, *x.shape[1:])), np.ones((), bool)
     if not is_traced((x, mask)) and len(x):
         chosen = np.linspace(0, len(x), min(len(x), REAL_SAMPLES), endpoint=False).astype(int)
         rows, free = np.asarray(x[chosen], np.float64), free if mask is None else np.asarray(mask[chosen])
-    return model.tried_on(_with_changes(np.clip(np.nan_to_num(rows), low, high), low, high, free), x.dtype)
+    if threat.table is not None and not is_traced(threat):
+        free = free & (threat.table.group == NO_GROUP)
+    samples = _with_changes(np.clip(np.nan_to_num(rows), low, high), low, high, free)
+    return model.tried_on(samples, x.dtype, raw=not threat.goal.reads_logits)
 
 
 def sample_answers(model: Model) -> tuple[int, ...]:

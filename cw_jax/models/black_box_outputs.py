@@ -119,3 +119,14 @@ def _likely_output(values: np.ndarray, classes: Classes) -> str:
 
 def _are_indices(labels: np.ndarray) -> bool:
     return labels.dtype.kind in "biuf" and bool(np.all((labels >= 0) & (labels % 1 == 0)))
+
+
+@dataclasses.dataclass(frozen=True)
+class AsGiven:
+    """In place of a `Reading`, for a goal that reads the outputs itself."""
+
+    classes: int
+    feedback: Feedback = "scores"
+
+    def logits(self, values: np.ndarray) -> np.ndarray:
+        return values.astype(np.float32)

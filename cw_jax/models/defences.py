@@ -1,9 +1,10 @@
 """Wrappers for defended models. Attacks know nothing of them: they see logits whose margin tells the whole truth."""
 
+import functools
 import inspect
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from cw_jax.core.arguments import require_count, require_range
 from cw_jax.models.frameworks import as_function
 from cw_jax.models.outputs import logits_in
 
-Function = Callable[[jax.Array], jax.Array]
+Function = Callable[..., jax.Array]
 JUDGING_DRAWS = 256
 
 
@@ -31,12 +32,12 @@ class Defended(struct.PyTreeNode):
     def of(cls, model: Function) -> "Defended":
         return model if isinstance(model, Defended) else cls(as_function(model))
 
-    def __call__(self, x: jax.Array, key: jax.Array | None = None) -> jax.Array:
-        if not self.random:
-            return self.logits(x)
-        if key is None:
+    def __call__(self, x: jax.Array, *others: Any, key: jax.Array | None = None) -> jax.Array:
+        """After the batch come any context, and then the key of a random model."""
+        others += (key,) * (key is not None and self.random)
+        if self.random and not others:
             raise ValueError("A model wrapped in cw.models.eot needs a key. Make eot the outermost wrapper.")
-        return self.logits(x, key)
+        return self.logits(x, *others)
 
 
 class Draws(NamedTuple):
@@ -76,14 +77,14 @@ def bpda(forward: Function, backward: Function | None = None) -> Function:
     """
     exactly, smoothly = as_function(forward), None if backward is None else as_function(backward)
 
-    def apply(x: jax.Array) -> jax.Array:
-        x = jnp.asarray(x)
-        exact, smooth = constant(logits_in(exactly(constant(x)))), logits_in(smoothly(lending(x))) if smoothly else x
+    def apply(x: jax.Array, *context: Any) -> jax.Array:
+        exact = constant(logits_in(exactly(constant(x := jnp.asarray(x)), *context)))
+        smooth = logits_in(smoothly(lending(x), *context)) if smoothly else x
         if exact.shape != smooth.shape:
             raise ValueError(f"bpda's forward returns shape {exact.shape} but its backward {smooth.shape}.")
         return borrowing_gradient(exact, smooth) if jnp.issubdtype(exact.dtype, jnp.floating) else exact
 
-    return apply
+    return _taking_like(exactly, apply)
 
 
 def substitute_gradients(model: Callable[..., jax.Array]) -> Function:
@@ -108,13 +109,13 @@ def substitute_gradients(model: Callable[..., jax.Array]) -> Function:
         return model.replace(logits=substitute_gradients(model.logits))
     if not callable(model):
         raise TypeError(f"substitute_gradients takes a model, from a batch to its logits; got {type(model).__name__}.")
-    takes_key = _takes_key(model := as_function(model))
+    model = as_function(model)
+    return _taking_like(model, lambda x, *others: model(asking_for_substitutes(jnp.asarray(x)), *others))
 
-    def apply(x: jax.Array, key: jax.Array | None = None) -> jax.Array:
-        x = asking_for_substitutes(jnp.asarray(x))
-        return model(x, key) if takes_key and key is not None else model(x)
 
-    return apply
+def _taking_like(function: Function, wrapper: Function) -> Function:
+    """So that `eot` sees whether the function inside takes a key."""
+    return functools.wraps(function, assigned=(), updated=())(wrapper)
 
 
 def eot(fn: Callable[..., jax.Array], draws: int = 8, success_rate: float = 0.9) -> Defended:
@@ -122,6 +123,7 @@ def eot(fn: Callable[..., jax.Array], draws: int = 8, success_rate: float = 0.9)
 
     Args:
         fn: `fn(x, key)` gives the logits of one draw. A PyTorch or NNX model that draws its own noise needs no key.
+            With a `context`, it is `fn(x, context, key)`.
         draws: How many draws each gradient averages. Each counts as a pass.
         success_rate: A success must fool the model in at least this share of 256 or more fresh draws.
 
@@ -136,23 +138,26 @@ def eot(fn: Callable[..., jax.Array], draws: int = 8, success_rate: float = 0.9)
     if not callable(fn):
         raise TypeError(f"eot takes a function of a batch and a key; got {type(fn).__name__}.")
     fn = as_function(fn)
-    with_key = fn if _takes_key(fn) else lambda x, key: fn(x)
+
+    def with_key(*args: Any) -> jax.Array:
+        return fn(*args) if _takes_key(fn, len(args)) else fn(*args[:-1])
+
     rate = require_range("success_rate", success_rate, 0, 0.9991)
     return Defended(with_key, None, True, require_count("draws", draws, 2), rate)
 
 
-def _takes_key(fn: Callable[..., jax.Array]) -> bool:
-    """A second parameter is the key, unless it is an option such as `train=False`."""
+def _takes_key(fn: Callable[..., jax.Array], count: int) -> bool:
+    """The last of `count` parameters is the key, unless it is an option such as `train=False`."""
     try:
-        call = inspect.signature(fn).bind("x", "key")
+        call = inspect.signature(fn := inspect.unwrap(fn)).bind(*[None] * count)
     except TypeError:
         return False
-    second = call.signature.parameters[list(call.arguments)[-1]]
-    if "key" in second.name or "rng" in second.name:
+    last = call.signature.parameters[list(call.arguments)[-1]]
+    if "key" in last.name or "rng" in last.name:
         return True
-    if any(base.__module__.startswith("flax.nnx") for base in type(fn).__mro__):
-        return second.default is second.empty and second.kind is not second.VAR_POSITIONAL
-    return second.default is second.empty or second.default is None
+    if any(base.__module__.startswith(("flax.nnx", "cw_jax.")) for base in type(fn).__mro__):
+        return last.default is last.empty and last.kind is not last.VAR_POSITIONAL
+    return last.default is last.empty or last.default is None
 
 
 def guarded(model: Function, accept: Callable[[jax.Array, jax.Array], jax.Array]) -> Defended:

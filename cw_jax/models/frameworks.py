@@ -12,8 +12,8 @@ from cw_jax.models.pytorch import from_torch
 class KerasModel(NamedTuple):
     module: Any
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return self.module(x, training=False)
+    def __call__(self, x: jax.Array, *context: Any) -> jax.Array:
+        return self.module([x, *jax.tree.leaves(context)] if context else x, training=False)
 
 
 def as_function(model: Any) -> Callable[..., jax.Array]:

@@ -42,9 +42,7 @@ def effective_logits(outputs: Outputs, goal: Goal, draws: Draws, scale: jax.Arra
         return outputs.logits[0]
     mean, margins = outputs.logits.mean(0), jax.vmap(goal.margin)(outputs.logits)
     if outputs.probabilities is not None:
-        weights = jax.vmap(jax.grad(goal.margin))(jax.lax.stop_gradient(outputs.logits))
-        assured = jnp.where(weights > 0, outputs.probabilities.lower, outputs.probabilities.upper)
-        margins = jnp.sum(weights * assured, 1, where=weights != 0)
+        margins = jax.vmap(goal.assured_margin)(outputs.logits, *outputs.probabilities[1:])
     if outputs.acceptance is not None and outputs.acceptance.dtype == bool:
         # A yes or no has no slope, so the margin keeps its own, and only its value is held near the boundary.
         limit = goal.confidence + NUDGE * scale * jnp.where(outputs.acceptance, 1, -1)

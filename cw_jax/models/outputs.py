@@ -5,5 +5,7 @@ from typing import Any
 
 
 def logits_in(output: Any) -> Any:
-    """Hugging Face's models, and some others, return an object or a dict that holds them."""
-    return output["logits"] if isinstance(output, Mapping) and "logits" in output else getattr(output, "logits", output)
+    """Hugging Face's models return an object or a dict that holds them, and torchvision's segmentation nets "out"."""
+    if isinstance(output, Mapping):
+        return next((output[key] for key in ("logits", "out") if key in output), output)
+    return getattr(output, "logits", output)

@@ -19,6 +19,7 @@ from cw_jax._jaxpr.log_reader import Unreadable, wide
 from cw_jax._jaxpr.marks import constant
 from cw_jax._jaxpr.output_layer import TOTALS, OutputLayer, Recovered, recover
 from cw_jax._jaxpr.tracing import Traced, trace
+from cw_jax.core.arithmetic import take
 from cw_jax.core.threat import Sample
 from cw_jax.models.judging import Outputs, Probabilities
 
@@ -44,6 +45,8 @@ class Look(NamedTuple):
 
 def with_logits(model: Traced, single: Callable[[], Traced], sample: Sample) -> Traced:
     """The model itself, unless it returns probabilities. `single` traces it on one input."""
+    if model.output.logits.ndim > 2:
+        return _at_each_place(model, single, sample)
     layer = OutputLayer.of(graph(model).logits)
     if not layer.squashes:
         return model
@@ -65,6 +68,21 @@ def with_logits(model: Traced, single: Callable[[], Traced], sample: Sample) -> 
             raise ValueError(SATURATED)
     traced = trace(lambda *args: _by_logarithms(model(*args), look), *model.argument_shapes)
     return traced if is_traced(look) else traced.noting(RECOVERED)
+
+
+def _at_each_place(model: Traced, single: Callable[[], Traced], sample: Sample) -> Traced:
+    """For a model with a decision at each tag or pixel. Each of them is read as a row of its own."""
+
+    def reshaped(model: Traced, shape: tuple[int, ...]) -> Traced:
+        def apply(*args: jax.Array) -> Outputs:
+            outputs = model(*args)
+            rows = jax.tree.map(lambda leaf: leaf.reshape(*shape, leaf.shape[-1]), outputs._replace(acceptance=None))
+            return rows._replace(acceptance=outputs.acceptance)
+
+        return trace(apply, *model.argument_shapes).noting(*model.program.substitutions)
+
+    recovered = with_logits(rows := reshaped(model, (-1,)), lambda: reshaped(single(), (-1,)), sample)
+    return model if recovered is rows else reshaped(recovered, model.output.logits.shape[:-1])
 
 
 def _outputs(outputs: Outputs, recovered: Recovered) -> Outputs:
@@ -98,10 +116,10 @@ def _by_logarithms(outputs: Outputs, look: Look) -> Outputs:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _look(model: Traced, sample: Sample, takes_logarithm: bool) -> Look:
-    batch, key = model.argument_shapes
+    (batch, key, *_), context = model.argument_shapes, take(sample.context, None)
 
     def outputs(x: jax.Array) -> jax.Array:
-        return wide(model(x[None].astype(batch.dtype), jnp.zeros(key.shape, key.dtype)).logits[0])
+        return wide(model(x[None].astype(batch.dtype), jnp.zeros(key.shape, key.dtype), *context).logits[0])
 
     x = sample.x
     clean, pull_back = jax.vjp(outputs, x)

@@ -15,6 +15,7 @@ class Tracing(NamedTuple):
     for_search: bool = False
     # The trace that the library began, if that is the outermost. One of the user's may be cached with its weights.
     own_trace: object = None
+    context: tuple[object, ...] = ()  # That of `sample`, if the model takes one.
 
 
 _current = contextvars.ContextVar[Tracing]("tracing")

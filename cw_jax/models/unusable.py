@@ -45,7 +45,8 @@ def _cause(error: Exception) -> str | None:
     if missing := MISSING_ARGUMENT.search(str(error)):
         return (
             f"The model needs more than a batch: {missing[1]}. Give that in a wrapper, such as "
-            "lambda x: apply(weights, x). If it is a key for noise, use cw.models.eot."
+            "lambda x: apply(weights, x), or as context if it differs by input. "
+            "If it is a key for noise, use cw.models.eot."
         )
     if WANTS_INTEGERS.search(str(error)):
         return (

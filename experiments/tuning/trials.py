@@ -49,7 +49,9 @@ class Runner:
         For `within`, these are the distances that the margins gained inside the budget point to.
         """
         call, threat = self.call, self.call.setting.threat
-        task = Task(threat.example, threat.goal, call.norm, call.setting.model, threat.integer)
+        task = Task(
+            threat.example, threat.goal, call.norm, call.setting.model, jax.ShapeDtypeStruct((), np.int32), threat
+        )
         if self.budget is None:
             methods = [cw.attacks.minimal(self.norm, passes=passes).descent(task, one) for one in settings]
             methods = [method.replace(room=ROOM, size=min(method.size, ROOM)) for method in methods]
@@ -60,7 +62,7 @@ class Runner:
             label=np.int32((self.subject.labels[rows] + self.targeted * offsets) % 10),
             confidence=np.zeros(len(rows), np.float32),
         )
-        job = engine.Job(call.setting.replace(key=jax.random.key(seed)), call.norm, OwnMethod(), Lanes(1))
+        job = engine.Job(call.setting.replace(key=jax.random.key(seed)), call.norm, OwnMethod(), Lanes(1), False)
         end = _solve(job, jax.tree.map(lambda *leaves: np.array(leaves), *map(Flat, methods)), inputs)
         return np.asarray(end.best.distance if self.budget is None else end.state[1].candidates.estimate.min(1))
 

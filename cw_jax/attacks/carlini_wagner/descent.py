@@ -78,9 +78,13 @@ class Descent(Method):
 
     def init(self, problem: Problem) -> Chain:
         chain = self._chain(problem, self.plan.init(problem))
-        return jax.vmap(lambda restart: self._begin(problem, chain, restart, chain.incumbent.distance, problem.x))(
-            jnp.arange(self.restarts)
-        )
+        best = problem.incumbent
+        if problem.start is not None:
+            incumbent = chain.incumbent._replace(point=best.point, distance=best.distance)
+            stage, _ = self.plan.next(problem, chain.stage, incumbent, best.met)
+            chain = select(best.met, chain._replace(incumbent=incumbent, stage=stage), chain)
+        distance, restarts = chain.incumbent.distance, jnp.arange(self.restarts)
+        return jax.vmap(lambda restart: self._begin(problem, chain, restart, distance, best.point))(restarts)
 
     def step(self, problem: Problem, state: Chain) -> tuple[Chain, Probe, jax.Array]:
         width = self.parts.width
@@ -140,7 +144,11 @@ class Descent(Method):
         ball = _unit_ball(problem.noise_key(restart, chain.starts), x)
         # Such starts spread ever wider, and share an offset so as to reach points where most values rise together.
         ball = jnp.where(searching, (ball + ball.ravel()[-1]) * (1 + chain.starts / 4).astype(x.dtype), ball)
-        start = self.plan.restrict(chain.stage, jnp.where(scattered, radius * ball, start))
+        start = jnp.where(scattered, radius * ball, start)
+        if problem.start is not None:
+            given = problem.start.point - x
+            start = jnp.where((restart == 0) & given.any(), self.plan.warm(chain.stage, given), start)
+        start = self.plan.restrict(chain.stage, start)
 
         variable = self.parts.constraint.to_variable(problem.clip(x + start), *frame(problem, self.parts))
         no = jnp.bool_(False)

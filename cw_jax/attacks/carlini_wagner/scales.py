@@ -13,7 +13,7 @@ NO_ROOM, NARROWED, TOO_WIDE = 1e-3, 1e3, 1e5
 
 def frame(problem: Problem, parts: Parts) -> tuple[jax.Array, jax.Array]:
     """The bounds that a constraint sees: never empty, so that it may divide by their width."""
-    low, high, x = problem.setting.threat.low, problem.setting.threat.high, problem.x
+    (low, high), x = problem.setting.threat.box, problem.x
     if not parts.affine_constraint:
         # Over too wide a box, a change of variables such as tanh cannot resolve the distance.
         size = jnp.maximum(jnp.abs(x), problem.clean.radius)

@@ -12,7 +12,7 @@ from cw_jax.attacks.gradient_free.state import State
 from cw_jax.attacks.gradient_free.walk import Walk
 from cw_jax.core.arithmetic import select
 from cw_jax.core.method import Method
-from cw_jax.core.problem import Probe, unchanged
+from cw_jax.core.problem import Probe
 
 LAST_QUERIES = 2
 LONGEST_WALK = 40  # Queries for each feature. On a small table, restarts of the search gain more.
@@ -77,4 +77,4 @@ class WithLabels(Method):
 
 
 def _start(search: Search, problem: FlatProblem, passes: int) -> State:
-    return search.start(problem, unchanged(problem.setting, problem.clean), passes)
+    return search.start(problem, problem.incumbent, passes)

@@ -34,6 +34,8 @@ def largest_share(holds: Callable[[jax.Array], jax.Array], halvings: int, dtype:
 
 def spacing(problem: FlatProblem) -> jax.Array:
     """Between the levels of each feature, or 0 if there are none."""
+    if problem.setting.threat.table is not None:
+        return problem.changes.table.spacing
     return jnp.zeros((), problem.x.dtype) if problem.setting.threat.intervals is None else _lattice(problem).spacing
 
 

@@ -18,7 +18,7 @@ from cw_jax.attacks.minimal.settings import MOST_CANDIDATES, RIVALS, USUAL_PASSE
 from cw_jax.attacks.minimal.trial import Candidate, Trials
 from cw_jax.core.arithmetic import power_of_two, select, take
 from cw_jax.core.method import Task
-from cw_jax.core.problem import Probe, Problem, unchanged
+from cw_jax.core.problem import Probe, Problem
 
 LEAST_ROOM = 8  # So that all small budgets share a program.
 GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))  # Its multiples spread evenly, however many there are.
@@ -65,8 +65,8 @@ class SuccessiveHalving(Descent):
             substituting=jnp.ones(self.room, bool),
             delta=jnp.zeros((self.room, *clean.x.shape), dtype),
             estimate=jnp.full(self.room, jnp.inf, dtype),
-        )
-        zero, best = jnp.int32(0), unchanged(problem.setting, clean)
+        ).from_start(problem, self.twins)
+        zero, best = jnp.int32(0), problem.incumbent
         stage = Stage(zero, order, jnp.int32(self.size), self._trial_length(zero, zero), zero)
         return self._begin_trial(problem, State(candidates, stage, zero, best.distance, None), best)
 

@@ -25,6 +25,10 @@ class Observation(NamedTuple):
         """A direction to try where there is no gradient. The offset reaches corners at which most values agree."""
         return self.noise + self.noise.ravel()[0]
 
+    def chance(self) -> jax.Array:
+        """From 0 to 1. It takes the noise's lower digits, so that the two are unrelated."""
+        return self.noise * (101 + self.step % 101) % 1
+
     def average(self, mean: jax.Array, sample: jax.Array, decay: float) -> jax.Array:
         """An exponential average over this trial, with no bias toward its start."""
         return mean + (sample - mean) * (1 - decay) / (1 - decay ** (self.step + 1).astype(self.gap.dtype))

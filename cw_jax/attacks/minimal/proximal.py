@@ -10,16 +10,13 @@ import jax
 import jax.numpy as jnp
 
 from cw_jax import norms
-from cw_jax.attacks.minimal.line_search import Excess, first_sufficient
 from cw_jax.attacks.minimal.observation import Observation
 from cw_jax.attacks.minimal.settings import PLATEAU_GROWTH, USUAL_PASSES, Settings
 from cw_jax.core.arithmetic import ratio
+from cw_jax.core.discretization.table import valid_change
+from cw_jax.core.line_search import DEPTH, FULL_DEPTH, FULL_STEP, Excess, first_sufficient
 from cw_jax.core.problem import Problem
 from cw_jax.norms import Linf
-
-# These need only be large enough. A step is shrunk by at most exp(-depth).
-FULL_STEP = 100  # In box widths.
-FULL_DEPTH, DEPTH = 24, 4
 
 
 class Moments(NamedTuple):
@@ -92,7 +89,10 @@ def step(problem: Problem, settings: Settings, iterate: Iterate, seen: Observati
         return Excess(gain(delta) - needed, size - jnp.maximum(least, floor), size - jnp.maximum(most, floor))
 
     low, high, depth = problem.low - problem.x, problem.high - problem.x, jnp.where(full_step, FULL_DEPTH, DEPTH)
-    delta = first_sufficient(norm.shrinking_path(proposal, low, high, depth, seen.noise), excess, norm, distance.dtype)
+    if problem.setting.threat.has_valid_rows:
+        delta = valid_change(problem, proposal, depth, excess, lambda delta: gain(delta) - needed, seen.chance())
+    else:
+        delta = first_sufficient(norm.shrinking_path(proposal, low, high, depth, seen.noise), excess, norm, low.dtype)
     # A full step is too long for its error to say anything of the next.
     promised = jnp.where(full_step, jnp.inf, seen.shortfall - gain(delta))
     return Iterate(delta, moments, seen.shortfall, promised, error)

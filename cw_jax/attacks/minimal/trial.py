@@ -34,6 +34,14 @@ class Candidate(NamedTuple):
     delta: jax.Array
     estimate: jax.Array  # Of the distance that `delta` would have if scaled to just succeed.
 
+    def from_start(self, problem: Problem, count: int) -> "Candidate":
+        """Among several candidates, the first `count` go on from the user's point, if there is one."""
+        if (start := problem.start) is None:
+            return self
+        delta = start.point - problem.x
+        rival = jnp.where(delta.any(), problem.clean.goal.rivals(start.logits, 1)[0], self.rival[0])
+        return self._replace(rival=self.rival.at[:count].set(rival), delta=self.delta.at[:count].set(delta))
+
 
 class Trial(NamedTuple):
     candidate: Candidate
@@ -75,7 +83,7 @@ class Trials(struct.PyTreeNode):
         length: jax.Array,
         best: Probe,
     ) -> Trial:
-        x, width = problem.x, problem.high - problem.low
+        x, width, first = problem.x, problem.high - problem.low, first & ~candidate.delta.any()
         noise = jax.random.uniform(problem.noise_key(problem.tick), x.shape, x.dtype, -1, 1)
         iterate = self.first_iterate(problem, candidate, first, noise, best)
         contrast = norms.l2.distance(jnp.where(jnp.ptp(x) > 0, jnp.minimum(width, jnp.ptp(x)), width))

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from cw_jax import norms
 from cw_jax._jaxpr.context import is_traced
 from cw_jax.attacks.flat import Flat, FlatProblem
-from cw_jax.attacks.minimal import Searching, checked_options
+from cw_jax.attacks.minimal import Minimal, Searching, checked_options
 from cw_jax.attacks.minimal.descent import Descent
+from cw_jax.attacks.minimal.settings import settings_for as minimal_settings
 from cw_jax.attacks.within.allocation import Allocation
 from cw_jax.attacks.within.ascent import Ascents
 from cw_jax.attacks.within.ball import Ball
@@ -28,13 +29,35 @@ class Within(Searching):
         return self.as_call("within", "?" if is_traced(self.budget) else f"{self.budget:.7g}")
 
     def method(self, task: Task) -> Method:
-        if task.integer and norms.is_built_in(task.norm):
+        threat = task.threat
+        if threat.integer and norms.is_built_in(task.norm) and not (threat.table and threat.table.weighted):
             require_whole_budget(self.budget)
+        # The ball has no projection onto such rows, and the closest example serves as well as any.
+        if threat.table and (threat.table.discrete or threat.model_dtype != threat.work_dtype):
+            closest = Minimal(self.metric, self.passes, self.objective, self.restarts)
+            return UntilInside(closest.search(task, minimal_settings(task.norm), self.budget), Ball(self.budget))
         return UntilFooled(self.search(task, settings_for(task.norm), self.budget), Ball(self.budget))
 
     def descent(self, task: Task, settings: Settings) -> Descent:  # type: ignore[override]
         trials = Ascents.of(task, settings, self.objective, ball=Ball(self.budget))
         return Allocation.of(trials, self.steps(task), task)
+
+
+class UntilInside(Flat):
+    """A search for the closest example, which ends once that is inside the ball."""
+
+    ball: Ball
+
+    def budget(self) -> float | jax.Array:
+        return self.ball.budget
+
+    def step(self, problem: Problem, state: chex.ArrayTree) -> tuple[chex.ArrayTree, Probe, jax.Array]:
+        state, probe, due = super().step(problem, state)
+        return state, probe, due | norms.fits(probe.distance, self.budget())
+
+    def next_round(self, problem: Problem, state: chex.ArrayTree, best: Probe) -> tuple[chex.ArrayTree, jax.Array]:
+        state, over = super().next_round(problem, state, best)
+        return state, over | norms.fits(best.distance, self.budget())
 
 
 class UntilFooled(Flat):
@@ -43,6 +66,9 @@ class UntilFooled(Flat):
     is_final = is_uneven = True
 
     ball: Ball
+
+    def budget(self) -> float | jax.Array:
+        return self.ball.budget
 
     def step(self, problem: Problem, state: chex.ArrayTree) -> tuple[chex.ArrayTree, Probe, jax.Array]:
         state, probe, due = super().step(problem, state)

@@ -60,7 +60,7 @@ class Allocation(Descent):
             substituting=jnp.ones(count, bool),
             delta=jnp.zeros((count, *clean.x.shape), dtype),
             estimate=unknown,
-        )
+        ).from_start(problem, self.twins)
         state = State(candidates, jnp.zeros(count, jnp.int32), unknown, zero, rivals[0], zero, zero, zero, None)
         return self._begin_trial(problem, state, zero)
 

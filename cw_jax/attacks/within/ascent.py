@@ -18,6 +18,7 @@ from cw_jax.attacks.minimal.trial import Candidate, Trials
 from cw_jax.attacks.within.ball import Ball
 from cw_jax.attacks.within.settings import Settings
 from cw_jax.core.arithmetic import ratio
+from cw_jax.core.line_search import DEPTH, FULL_DEPTH, FULL_STEP
 from cw_jax.core.problem import Probe, Problem
 from cw_jax.norms import Linf
 
@@ -60,7 +61,7 @@ class Ascents(Trials):
         noise = settings.noise * boldness * remaining**settings.quieting * norm.step_unit(delta, seen.noise, seen.noise)
         proposal = delta + stride * direction + noise * seen.noise
         proposal = jnp.where(full_step, self._full_step(problem, direction), proposal)
-        depth = jnp.where(full_step, proximal.FULL_DEPTH, proximal.DEPTH).astype(delta.dtype)
+        depth = jnp.where(full_step, FULL_DEPTH, DEPTH).astype(delta.dtype)
         ball = self.widened(problem, seen.remaining - 1 / jnp.maximum(seen.length - 1, 1), seen.heat)
         return Iterate(ball.projected(problem, proposal, depth, seen.noise), moments)
 
@@ -78,4 +79,4 @@ class Ascents(Trials):
         """So long that its projection solves the linearised problem."""
         if isinstance(problem.norm, Linf):
             return (1 + self.settings.widening) * self.ball.radius(problem) * jnp.sign(direction)
-        return proximal.FULL_STEP * self.ball.radius(problem) * ratio(direction, norms.linf.distance(direction))
+        return FULL_STEP * self.ball.radius(problem) * ratio(direction, norms.linf.distance(direction))

@@ -8,8 +8,8 @@ from flax import struct
 
 from cw_jax.attacks.flat import FlatProblem
 from cw_jax.attacks.gradient_free import sizing
-from cw_jax.attacks.minimal.line_search import Excess, first_sufficient
 from cw_jax.core.arithmetic import ratio
+from cw_jax.core.line_search import Excess, first_sufficient
 from cw_jax.core.problem import Problem
 from cw_jax.core.threat import representable
 from cw_jax.norms import BUDGET_SLACK, Linf
@@ -55,6 +55,7 @@ class Ball(struct.PyTreeNode):
             return x + delta
         # The sum is rounded, and so was a float64 input.
         error = jnp.finfo(x.dtype).eps * (jnp.abs(x) + jnp.abs(delta)) * (delta != 0)
+        error *= 1 if threat.table is None else 3  # It is divided by its weight, which x was multiplied by.
         if isinstance(norm, Linf):
             reach = jnp.maximum(self.radius(problem) - error, 0)
             return jnp.clip(x + delta, *representable(x - reach, x + reach, threat.model_dtype))

@@ -40,12 +40,12 @@ class Lattice(NamedTuple):
 
     def limits(self) -> tuple[jax.Array, jax.Array]:
         """The lowest and highest move of each feature."""
-        problem, threat = self.problem, self.problem.setting.threat
+        problem, (low, high) = self.problem, self.problem.setting.threat.box
         # The attack's own box may be narrower than the bounds: see `Clean`.
         down, up = self.levels_within(problem.x - problem.low), self.levels_within(problem.high - problem.x)
         free = problem.high > problem.low
-        down = jnp.where(free & (problem.low <= threat.low), self.origin, down)
-        return -down, jnp.where(free & (problem.high >= threat.high), self.intervals - self.origin, up)
+        down = jnp.where(free & (problem.low <= low), self.origin, down)
+        return -down, jnp.where(free & (problem.high >= high), self.intervals - self.origin, up)
 
     def levels_within(self, radius: jax.Array) -> jax.Array:
         return jnp.floor(ratio(radius, self.spacing) + SLACK)

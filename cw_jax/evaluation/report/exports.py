@@ -23,13 +23,13 @@ def input_table(findings: Findings) -> Table:
             "row": row,
             "name": "" if findings.names is None else str(findings.names[row]),
             "norm": norm,
-            "label": label,
-            "class": findings.class_name(label),
+            "label": label if findings.has_classes else "",
+            "class": findings.in_words(label),
             "correct": findings.correct[row],
             "status": Status(result.status[row]).name,
             "distance": findings.distances[norm][row],
-            "prediction": prediction,
-            "predicted_class": findings.class_name(prediction),
+            "prediction": prediction if findings.has_classes else "",
+            "predicted_class": findings.in_words(prediction),
             "passes": result.passes[row],
         }
         for norm, result in findings.results.items()
@@ -66,6 +66,7 @@ def json_text(findings: Findings) -> str:
         "checks": [check._asdict() for check in findings.checks],
         "class_names": None if findings.class_names is None else list(map(str, findings.class_names)),
         "names": None if findings.names is None else list(map(str, findings.names)),
+        "feature_names": findings.feature_names,
     }
     return json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False)
 
@@ -75,9 +76,11 @@ def threat_model(result: Result) -> dict[str, str]:
     record = result.record
     assert record is not None
     return {
-        "goal": f"any wrong class, by a logit margin of {_span(record.confidence)}",
+        "goal": f"{record.goal or 'any wrong class'}, by a margin of {_span(record.confidence)}",
         "bounds": f"low {_span(record.low)}, high {_span(record.high)}",
-        "levels": "continuous" if record.levels is None else _span(record.levels),
+        "levels": "continuous" if record.levels is None else _levels(np.asarray(record.levels)),
+        **({} if record.one_hot is None else {"one-hot groups": str(np.max(record.one_hot) + 1)}),
+        **({} if record.weights is None else {"weights": _span(record.weights)}),
         "may change": "every value" if record.mask is None else f"{np.mean(record.mask):.1%} of the values",
         **(
             {
@@ -95,6 +98,10 @@ def threat_model(result: Result) -> dict[str, str]:
         "key": str(np.asarray(record.key).tolist()),
         "versions": ", ".join(f"{name} {version}" for name, version in record.versions.items()),
     }
+
+
+def _levels(levels: np.ndarray) -> str:
+    return _span(levels[levels > 0]) + f", and {np.sum(levels == 0)} continuous" * (not levels.all())
 
 
 def _gradient(substitutions: str) -> str:

@@ -80,4 +80,5 @@ def _read(summary: dict[str, Any], found: dict[str, Result], folder: Path) -> Fi
         data_name=summary["data"],
         class_names=summary["class_names"],
         names=summary["names"],
+        feature_names=summary.get("feature_names"),
     )

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     import torch
 
 
-def from_torch(module: "torch.nn.Module", *, translate: bool = True) -> Callable[[jax.typing.ArrayLike], jax.Array]:
+def from_torch(module: "torch.nn.Module", *, translate: bool = True) -> Callable[..., jax.Array]:
     """A PyTorch module as a model. Inputs keep their layout, so images are usually NCHW.
 
     Every call takes a bare module too. This is for use inside a function of your own, and for `translate`.

@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +15,10 @@ import torch
 
 from cw_jax._jaxpr import marks
 from cw_jax._jaxpr.context import is_traced, trace_state
+from cw_jax.core.arithmetic import take
 from cw_jax.models import tracing_context
 from cw_jax.models.pytorch.callbacks import Backward, Forward
+from cw_jax.models.pytorch.context import WithContext, packed
 from cw_jax.models.pytorch.probe import Probe, why_no_gradient
 from cw_jax.models.pytorch.runner import Runner
 from cw_jax.models.pytorch.translation import translated
@@ -34,10 +37,13 @@ class TorchModel:
             # Otherwise JAX takes three quarters of the GPU's memory when it starts.
             os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         self.module, self.translate = module, translate
+        self.with_context: dict[str, TorchModel] = {}
 
-    def __call__(self, x: jax.typing.ArrayLike) -> jax.Array:
+    def __call__(self, x: jax.typing.ArrayLike, *context: Any) -> jax.Array:
         batch = jnp.asarray(x)
         batch = batch if batch.dtype == jnp.float64 else batch.astype(jnp.float32)
+        if context:
+            return self._in_context((batch, *jax.tree.map(jnp.asarray, context)))
         sample = _sample(batch)
         probe = Probe.of(Runner.of(self.module, sample.dtype), sample)
         if not tracing_context.current().for_search:
@@ -54,6 +60,14 @@ class TorchModel:
             return _called_back(probe, sample, batch)
         output = function(marks.noting(batch, marks.FRAMEWORK, "PyTorch, translated to JAX"))
         return output if probe.may_squash else marks.as_logits(output)
+
+    def _in_context(self, arguments: tuple[Any, ...]) -> jax.Array:
+        form = str(jax.tree.map(lambda leaf: (leaf.shape[1:], leaf.dtype), arguments))
+        model = self.with_context.setdefault(form, TorchModel(WithContext(self.module, arguments), self.translate))
+        if (tracing := tracing_context.current()).sample is not None:
+            tracing = tracing._replace(sample=packed(take((tracing.sample, *tracing.context), None))[0])
+        with tracing_context.during(tracing):
+            return model(packed(arguments))
 
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         # JAX returns from a call before it has run, so `attack(from_torch(Net()), x)` needs the module a while longer.

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from cw_jax._jaxpr import context
+from cw_jax.models.pytorch.context import WithContext
 from cw_jax.models.pytorch.probe import Probe, trial, why_no_gradient
 from cw_jax.models.pytorch.translation.graph import Graph, Untranslatable
 
@@ -20,6 +21,8 @@ def checked(graph: Graph, probe: Probe, batch: np.ndarray) -> Graph:
     # A module that is cut off from its input as a whole gets the gradient that it would have had.
     graph = dataclasses.replace(graph, detaches=has_gradient)
     x = (batch + NOISE * (random.uniform(batch.min(), batch.max(), batch.shape) - batch)).astype(batch.dtype)
+    if isinstance(runner.module, WithContext):
+        x[:, runner.module.input_size :] = batch[:, runner.module.input_size :]
     with trial(runner.module):
         output = runner.logits(x).numpy(force=True)
         weights = random.normal(size=output.shape)

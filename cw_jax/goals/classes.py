@@ -1,12 +1,12 @@
-"""What counts as fooling the model, for one input. Nothing else in the library reads a label.
+"""The usual goal, a class to leave or to reach, and through it the interface of all goals. Only goals read labels.
 
-The engine needs only the methods up to `shifted`, which hold for any output and any kind of label. `minimal` also asks
-for `rivals`, the separate ways of meeting a goal, and `shortfalls`, its separate conditions. The rest serves objectives
-and baselines, which assume classes.
+The engine needs the methods up to `shifted`. `minimal` also asks for `rivals`, the separate ways of meeting a goal, and
+`shortfalls`, its separate conditions. The rest serves objectives and baselines.
 """
 
 import functools
 import math
+from typing import Any, ClassVar, Self
 
 import chex
 import jax
@@ -26,6 +26,9 @@ class Goal(struct.PyTreeNode):
         >>> float(goal.margin(logits)), float(goal.shortfall(logits))
         (-2.0, 3.0)
     """
+
+    has_classes: ClassVar[bool] = True  # A label is one class.
+    reads_logits: ClassVar[bool] = True  # Probabilities give way to their logits, and a lone logit z stands for [0, z].
 
     label: chex.Array
     confidence: chex.Array
@@ -54,6 +57,24 @@ class Goal(struct.PyTreeNode):
         """
         return self.confidence - self.margin(logits)
 
+    def expecting(self, x_shape: tuple[int, ...], labels_shape: tuple[int, ...] | None) -> Self:
+        """Before the model is traced."""
+        return self
+
+    def rows(self, output: jax.Array, count: int) -> jax.Array:
+        """The model's output for `count` inputs, with that axis first and any class axis last."""
+        # A model that ends in squeeze() loses its batch axis when given one input.
+        if not ((output.ndim in (1, 2) and len(output) == count) or (count == 1 and output.ndim < 2)):
+            raise ValueError(
+                f"For {count} input(s) the model must return logits of shape ({count}, classes); got {output.shape}. "
+                "Any other output needs a goal of its own."
+            )
+        return output.reshape(count, -1)
+
+    def fitted(self, output: jax.ShapeDtypeStruct, label: Any) -> Self:
+        """Once one input's row of `rows` is known, and its label, if it has one."""
+        return self
+
     def read_labels(self, labels: chex.Array, count: int, output_shape: tuple[int, ...]) -> chex.Array:
         """The user's labels as one integer for each of `count` inputs, with -1 for a row that names no class."""
         xp, (classes,), name = labels.__array_namespace__(), output_shape, "targets" if self.targeted else "labels"
@@ -67,8 +88,7 @@ class Goal(struct.PyTreeNode):
                 f"{name} has shape {labels.shape}; for {count} inputs and {classes} classes it must be "
                 f"({count},), one-hot ({count}, {classes}), or a single class."
             )
-        labels = xp.broadcast_to(labels.reshape(-1), (count,)).astype(np.float32)
-        return xp.where((labels == labels.round()) & (abs(labels) < 2**24), labels, -1).astype(np.int32)
+        return as_indices(xp.broadcast_to(labels.reshape(-1), (count,)))
 
     def is_valid(self, labels: chex.Array, output_shape: tuple[int, ...]) -> chex.Array:
         """For one label or a batch of them, in NumPy or JAX."""
@@ -84,6 +104,10 @@ class Goal(struct.PyTreeNode):
         """This kind of goal for one input. With no label, the model's own prediction is the one to leave."""
         return self.replace(label=self.prediction(logits) if label is None else label, confidence=confidence)
 
+    def as_given(self, labels: chex.Array) -> chex.Array:
+        """The inverse of `read_labels`."""
+        return labels
+
     def prediction(self, logits: jax.Array) -> jax.Array:
         return jnp.argmax(logits).astype(jnp.int32)
 
@@ -96,6 +120,15 @@ class Goal(struct.PyTreeNode):
         """The size of the outputs that make up the margin, which sets how coarsely it is rounded."""
         weights = jax.grad(self.margin)(logits)
         return jnp.sum(jnp.abs(weights * logits), where=(weights != 0) & jnp.isfinite(logits))
+
+    def averaged(self, logits: jax.Array) -> jax.Array | int:
+        """Over how many conditions the margin's gradient is a mean."""
+        return 1
+
+    def assured_margin(self, logits: jax.Array, lower: jax.Array, upper: jax.Array) -> jax.Array:
+        """Where each logit is only known to lie between these."""
+        weights = jax.grad(self.margin)(jax.lax.stop_gradient(logits))
+        return jnp.sum(weights * jnp.where(weights > 0, lower, upper), where=weights != 0)
 
     def shifted(self, logits: jax.Array, amount: jax.Array) -> jax.Array:
         """Logits whose margin is larger by `amount`."""
@@ -142,3 +175,9 @@ class Goal(struct.PyTreeNode):
         logits = self.handicapped(logits)
         own = logits[self.label] - jax.nn.logsumexp(logits, where=jnp.arange(len(logits)) != self.label)
         return own if self.targeted else -own
+
+
+def as_indices(labels: chex.Array) -> chex.Array:
+    """With -1 for whatever cannot be a class."""
+    whole = ((labels := labels.astype(np.float32)) == labels.round()) & (labels >= 0) & (labels < 2**24)
+    return labels.__array_namespace__().where(whole, labels, -1).astype(np.int32)

@@ -8,6 +8,10 @@ import jax.numpy as jnp
 
 from cw_jax.norms import Norm, Path
 
+# These need only be large enough. A step is shrunk by at most exp(-depth).
+FULL_STEP = 100  # In box widths.
+FULL_DEPTH, DEPTH = 24, 4
+
 
 class Excess(NamedTuple):
     """By how much a change exceeds the margin that it needs, and the least and the most size that it may have."""
