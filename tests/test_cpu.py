@@ -64,7 +64,7 @@ def same_convolution(x, w):
 
 
 @pytest.mark.parametrize(
-    "shapes", [((3, 13, 10, 32), (3, 3, 32, 40)), ((2, 12, 12, 32), (3, 1, 32, 32)), ((4, 99, 32), (3, 32, 32))]
+    "shapes", [((3, 13, 10, 32), (3, 3, 32, 40)), ((2, 12, 9, 32), (3, 2, 32, 16)), ((4, 99, 32), (3, 32, 32))]
 )
 def test_shapes_that_take_winograd(shapes):
     assert_same_when_tuned(same_convolution, *shapes)
@@ -141,7 +141,8 @@ def pooling(size):
     ("module", "form", "layer", "channels", "kernel"),
     [
         ("convolution", "winograd", convolving(), 32, (3, 3, 32, 32)),
-        ("convolution", "_two_columns_at_once", convolving(), 16, (3, 3, 16, 16)),
+        ("convolution", "_two_columns_at_once", convolving(), 16, (5, 5, 16, 16)),
+        ("convolution", "_wide_product", convolving(), 16, (3, 3, 16, 16)),
         ("convolution", "_product_then_shift", convolving(), 3, (3, 3, 3, 32)),
         ("convolution", "_transposed", convolving(stride=2), 8, (3, 3, 8, 8)),
         ("convolution", "_phase_by_phase", convolving(stride=2), 128, (1, 1, 128, 128)),

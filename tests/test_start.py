@@ -98,7 +98,7 @@ def test_the_history_is_what_each_step_had_reached(tmp_path):
     passes, distance = result.history
     assert np.array_equal(passes[:, -1], result.passes) and np.array_equal(distance[:, -1], result.distance)
     assert np.isinf(distance[:, 0]).all() and np.all(distance[:, 1:] <= distance[:, :-1])
-    assert np.all(distance[:, 8] > distance[:, -1]) and np.isfinite(distance[:, 20]).all()
+    assert np.all(distance[:, 1] > distance[:, -1]) and np.isfinite(distance[:, 20]).all()
     cw.save(tmp_path / "result", result)
     assert np.array_equal(cw.load(tmp_path / "result").history.distance, distance)
 

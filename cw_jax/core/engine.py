@@ -62,7 +62,7 @@ def clean_pass(setting: Setting, inputs: Inputs, count: jax.Array, slots: int) -
 
 def initialize(job: Job, rows: Row, count: jax.Array, slots: int) -> Row:
     """The rows with their first `state`, and without their `clean`, which has not changed."""
-    draws, budget = job.setting.model.draws, job.method.budget()
+    draws, budget = job.setting.model.draws, job.method.sufficient_distance()
 
     def first(row: Row) -> Row:
         problem, passes, best, running = job.problem(row), row.passes, row.best, row.running

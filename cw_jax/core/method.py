@@ -96,7 +96,7 @@ class Method(struct.PyTreeNode):
         """
         return state, jnp.bool_(True)
 
-    def budget(self) -> float | jax.Array | None:
+    def sufficient_distance(self) -> float | jax.Array | None:
         """The distance beyond which an example does not count, and inside which it ends the search."""
         return None
 

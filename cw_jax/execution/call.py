@@ -162,7 +162,9 @@ class Call(NamedTuple):
         # The closest of many noisy tries is partly luck, which a repair on more draws takes out.
         repairs = (threat.intervals is not None or classifier.draws.random) and not self.method.is_final
         repairs |= threat.has_valid_rows and classifier.feedback == "gradients"
-        return Judge(self.setting, self.norm, batched, np.bool_(lowers_radius), self.method.budget(), repairs)
+        return Judge(
+            self.setting, self.norm, batched, np.bool_(lowers_radius), self.method.sufficient_distance(), repairs
+        )
 
     def record(self, rows: np.ndarray | slice = slice(None)) -> Record:
         threat, table = self.setting.threat, self.setting.threat.table

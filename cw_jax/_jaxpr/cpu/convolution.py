@@ -17,8 +17,7 @@ from cw_jax._jaxpr.cpu.winograd import winograd
 FEW_CHANNELS = 4  # XLA's kernels vectorise over channels, and idle on so few.
 NARROW = 16  # Output channels that fill only half of those vectors.
 LARGEST_KERNEL = 49  # Each position of the kernel is unrolled.
-WINOGRAD_CHANNELS = 32  # With fewer, its transforms cost more than its products save.
-WINOGRAD_OUTPUTS = 256  # Pixels in the batch needed to repay transforming the kernel.
+WINOGRAD_CHANNELS = 16  # With fewer, its transforms cost more than its products save.
 WIDE = 128  # Channels at which the products outweigh moving the inputs about.
 
 
@@ -79,8 +78,9 @@ def _dense(x: jax.Array, kernel: jax.Array, strides: Sequence[int]) -> jax.Array
     if unstrided and _few_outputs(kernel):
         return _product_then_shift(x, kernel, [(0, 0)] * len(window))
     pixels = math.prod([len(x), *(size - width + 1 for size, width in zip(x.shape[1:-1], window, strict=True))])
-    if window[0] == 3 and unstrided and min(inputs, outputs) >= WINOGRAD_CHANNELS and pixels >= WINOGRAD_OUTPUTS:
-        return winograd(x, kernel, functools.partial(_dense, strides=strides))
+    # Transforming the kernel is repaid once the batch has as many pixels as channels.
+    if window[0] == 3 and unstrided and unrolled and WINOGRAD_CHANNELS <= min(inputs, outputs) <= pixels:
+        return winograd(x, kernel, _wide_product if outputs <= NARROW else _rows_end_to_end)
     if unstrided and outputs <= NARROW and x.shape[-2] > window[-1] > 1:
         return _two_columns_at_once(x, kernel)
     if unrolled and min(inputs, outputs) >= 2 * WIDE:
@@ -95,6 +95,25 @@ def _few_outputs(kernel: jax.Array) -> bool:
 
 def _one_product(x: jax.Array, kernel: jax.Array, strides: Sequence[int]) -> jax.Array:
     return jnp.concatenate(taps(x, kernel.shape[:-2], strides), -1) @ kernel.reshape(-1, kernel.shape[-1])
+
+
+def _wide_product(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """With a stride of 1. Each position of the kernel has outputs of its own, which are then shifted and summed."""
+    *window, inputs, outputs = kernel.shape
+    parts = jnp.split(x @ jnp.moveaxis(kernel, -2, 0).reshape(inputs, -1), math.prod(window), -1)
+    window = [1, *window, 1]
+    terms = (shifted(part, at, window, [1] * x.ndim) for part, at in zip(parts, offsets(window), strict=True))
+    return functools.reduce(jnp.add, terms)
+
+
+def _rows_end_to_end(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """With a stride of 1. XLA's kernel takes one row at a time, and is slow on short ones."""
+    *others, width, inputs, outputs = kernel.shape
+    if width == 1 or math.prod(others) > 1:
+        return _dense(x, kernel, [1] * (x.ndim - 2))
+    row = pad_space(x.reshape(1, 1, -1, inputs), [(0, 0), (0, width - 1)])
+    y = _native(row, kernel.reshape(1, width, inputs, outputs), (1, 1))
+    return y.reshape(*x.shape[:-1], outputs)[..., : x.shape[-2] - width + 1, :]
 
 
 def _native(x: jax.Array, kernel: jax.Array, strides: Sequence[int]) -> jax.Array:

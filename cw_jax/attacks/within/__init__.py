@@ -48,16 +48,16 @@ class UntilInside(Flat):
 
     ball: Ball
 
-    def budget(self) -> float | jax.Array:
+    def sufficient_distance(self) -> float | jax.Array:
         return self.ball.budget
 
     def step(self, problem: Problem, state: chex.ArrayTree) -> tuple[chex.ArrayTree, Probe, jax.Array]:
         state, probe, due = super().step(problem, state)
-        return state, probe, due | norms.fits(probe.distance, self.budget())
+        return state, probe, due | norms.fits(probe.distance, self.sufficient_distance())
 
     def next_round(self, problem: Problem, state: chex.ArrayTree, best: Probe) -> tuple[chex.ArrayTree, jax.Array]:
         state, over = super().next_round(problem, state, best)
-        return state, over | norms.fits(best.distance, self.budget())
+        return state, over | norms.fits(best.distance, self.sufficient_distance())
 
 
 class UntilFooled(Flat):
@@ -67,7 +67,7 @@ class UntilFooled(Flat):
 
     ball: Ball
 
-    def budget(self) -> float | jax.Array:
+    def sufficient_distance(self) -> float | jax.Array:
         return self.ball.budget
 
     def step(self, problem: Problem, state: chex.ArrayTree) -> tuple[chex.ArrayTree, Probe, jax.Array]:
