@@ -71,7 +71,7 @@ def on_a_table(norm, slope, need, x, low, high, levels, one_hot, weights):
         more = np.searchsorted(gains, need - deltas @ slope, side="right")
         return np.where(more < len(gains), more + np.count_nonzero(deltas.round(6), axis=1), np.inf).min()
     costs, best, most = np.linalg.norm(weights * deltas, order[norm], axis=1), np.inf, -np.inf
-    for row in np.argsort(costs):
+    for row in np.lexsort((-deltas @ slope, costs.round(9))):
         if costs[row] < best and (gain := deltas[row] @ slope) > most:
             most = gain
             rest = least_change(norm, slope[reals], need - gain, (low - x)[reals], (high - x)[reals], weights[reals])

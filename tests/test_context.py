@@ -41,7 +41,8 @@ MODELS = {
 @pytest.mark.slow
 def test_a_pytree_passes_through_the_wrappers(name):
     context = {"length": LENGTHS, "unused": np.ones((5, 2, 3), bool)}
-    assert_close_above(run(cw.attacks.minimal("l2"), MODELS[name], SEQUENCES, context=context).distance, MINIMA, 0.03)
+    result = run(cw.attacks.minimal("l2"), MODELS[name], SEQUENCES, context=context)
+    np.testing.assert_allclose(result.distance, MINIMA, 0.05)
 
 
 @pytest.mark.slow

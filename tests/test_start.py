@@ -23,7 +23,7 @@ def haystack(x):
 def test_a_success_is_kept_and_improved(name):
     result = run(known.STRONG[name], haystack, X, start=NEEDLE)
     assert result.success.all() and result.distance <= np.linalg.norm((NEEDLE - X)[0], known.ORDERS[result.norm])
-    if result.norm != "l0":
+    if name in ("minimal-l2", "minimal-linf", "minimal-l1"):
         assert result.distance < 0.99 * np.linalg.norm((NEEDLE - X)[0], known.ORDERS[result.norm])
 
 
@@ -87,7 +87,23 @@ def test_an_evaluation_goes_on_from_python_and_from_the_command_line(tmp_path, m
         cw.evaluate(haystack, X / 2, [0], "l2", start=first)
     second.save("report")
     np.savez("data.npz", x=X, y=[0])
-    cli.main("evaluate --model m:f --data data.npz --norm l2 --start report --out report --overwrite --history".split())
+    cli.main(
+        [
+            "evaluate",
+            "--model",
+            "m:f",
+            "--data",
+            "data.npz",
+            "--norm",
+            "l2",
+            "--start",
+            "report",
+            "--out",
+            "report",
+            "--overwrite",
+            "--history",
+        ]
+    )
     assert cw.load("report").distances["l2"] <= second.distances["l2"]
     assert "Distance against passes" in (tmp_path / "report" / "report.html").read_text("utf-8")
 

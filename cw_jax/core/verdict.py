@@ -36,6 +36,7 @@ class Judge(struct.PyTreeNode):
     batched: Traced  # The model on `slots + EXTRA_ROWS` inputs.
     lowers_radius: chex.Array
     budget: float | jax.Array | None
+    is_final: bool = struct.field(pytree_node=False)  # The method has held its examples to the budget itself.
     repairs: bool = struct.field(pytree_node=False)
 
 
@@ -51,8 +52,10 @@ def finish(judge: Judge, rows: Row, count: jax.Array, slots: int) -> tuple[Resul
         return row._replace(best=best, passes=row.passes + passes * model.draws.per_verdict)
 
     def inside_budget(row: Row) -> Row:
-        inside = judge.budget is None or norms.fits(row.best.distance, judge.budget)
-        return row._replace(best=select(inside, row.best, unchanged(setting, row.clean)))  # type: ignore[arg-type]
+        if judge.budget is None:
+            return row
+        inside = norms.fits(row.best.distance, judge.budget)
+        return row._replace(best=select(inside, row.best, unchanged(setting, row.clean)))
 
     def at_start(row: Row) -> Row:
         """Another tool's example need not clear our allowance for rounding."""
@@ -77,7 +80,7 @@ def finish(judge: Judge, rows: Row, count: jax.Array, slots: int) -> tuple[Resul
     def finish_block(block: Row) -> tuple[Result, jax.Array]:
         if judge.repairs:
             block = jax.vmap(repair)(block)
-        result, fault = judged(jax.vmap(inside_budget)(block) if setting.threat.table is not None else block)
+        result, fault = judged(block if judge.is_final else jax.vmap(inside_budget)(block))
         if block.clean.start is not None:
             other, _ = judged(jax.vmap(lambda row: inside_budget(at_start(row)))(block))
             result = jax.vmap(select)((other.distance < result.distance) & (fault == 0), other, result)

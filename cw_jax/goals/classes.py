@@ -28,6 +28,7 @@ class Goal(struct.PyTreeNode):
     """
 
     has_classes: ClassVar[bool] = True  # A label is one class.
+    has_many_conditions: ClassVar[bool] = False  # Far more than the classes that a target ties with.
     reads_logits: ClassVar[bool] = True  # Probabilities give way to their logits, and a lone logit z stands for [0, z].
 
     label: chex.Array
@@ -118,7 +119,7 @@ class Goal(struct.PyTreeNode):
     @functools.partial(jax.jit, inline=True)  # So that it is traced once.
     def magnitude(self, logits: jax.Array) -> jax.Array:
         """The size of the outputs that make up the margin, which sets how coarsely it is rounded."""
-        weights = jax.grad(self.margin)(logits)
+        weights = jnp.nan_to_num(jax.grad(self.margin)(logits))
         return jnp.sum(jnp.abs(weights * logits), where=(weights != 0) & jnp.isfinite(logits))
 
     def averaged(self, logits: jax.Array) -> jax.Array | int:

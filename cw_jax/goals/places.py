@@ -75,6 +75,8 @@ class Multilabel(Places):
 
 
 class Segmentation(Places):
+    has_many_conditions = True
+
     share: float = struct.field(pytree_node=False)
     ignore: int | None = struct.field(pytree_node=False)
     class_axis: int | None = struct.field(pytree_node=False)

@@ -15,9 +15,11 @@ from experiments.benchmark import (
     minimal_suites,
     paper_suites,
     scale_suites,
+    segmentation_suites,
     subjects,
     timing_suites,
     torch_suites,
+    training_suites,
     workflow_suites,
 )
 
@@ -29,6 +31,8 @@ MODULES = (
     black_box_suites,
     workflow_suites,
     torch_suites,
+    segmentation_suites,
+    training_suites,
     scale_suites,
     timing_suites,
     accelerator_suites,

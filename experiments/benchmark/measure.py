@@ -72,6 +72,11 @@ def ours(attack, subject, targets=None, **options):
     seconds = time.perf_counter() - began
     if not _fooled(subject, _tensor(result.x), targets)[result.success].all():
         raise AssertionError("A reported success does not hold on PyTorch's copy of the model.")
+    if result.norm in ORDERS:
+        delta = (result.x - subject.x).reshape(len(result.x), -1)[result.success]
+        np.testing.assert_allclose(
+            np.linalg.norm(delta, ORDERS[result.norm], axis=1), result.distance[result.success], 1e-4
+        )
     return Measurement(result.distance, result.passes.mean(), seconds, clock.seconds)
 
 

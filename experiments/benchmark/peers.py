@@ -11,14 +11,17 @@ import foolbox
 import numpy as np
 import torch
 
-# adv-lib imports these two for a perceptual distance and a live plot, neither of which is used here.
-sys.modules["visdom"] = mock.MagicMock()
-with mock.patch.dict(sys.modules, torchvision=mock.MagicMock()):
-    from adv_lib import attacks as adv_lib
+sys.modules["visdom"] = mock.MagicMock()  # adv-lib imports it for a live plot, which is not used here.
+from adv_lib import attacks as adv_lib  # noqa: E402
+from adv_lib.attacks import segmentation  # noqa: E402
 
 
 def from_adv_lib(attack, **settings):
     return lambda model, x, labels, targeted=False: attack(model, x, labels, targeted=targeted, **settings)
+
+
+def alma_prox(counted, share):
+    return from_adv_lib(segmentation.alma_prox, masks=counted, adv_threshold=share)
 
 
 def from_foolbox(attack):

@@ -64,7 +64,7 @@ class Minimal(Searching):
         return self.as_call("minimal")
 
     def method(self, task: Task) -> Method:
-        return Flat(self.search(task, settings_for(task.norm)))
+        return Flat(self.search(task, settings_for(task)))
 
     def descent(self, task: Task, settings: Settings) -> SuccessiveHalving:
         return SuccessiveHalving.of(Trials.of(task, settings, self.objective), self.steps(task), task)

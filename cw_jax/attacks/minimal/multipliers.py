@@ -24,6 +24,18 @@ def balanced(
     return -pull_back(jax.nn.softmax(log_multipliers - slack))[0], log_multipliers
 
 
+def among_many(
+    goal: Goal, logits: jax.Array, log_multipliers: jax.Array, temperature: jax.Array, settings: Settings
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The same for the pixels of a map, and their mean shortfall. All that are unmet count, and not only the worst."""
+    shortfalls, pull_back = jax.vjp(goal.shortfalls, logits)
+    nearness = (shortfalls - jnp.minimum(shortfalls.max(), 0)) / temperature + 1
+    log_multipliers = jnp.clip(log_multipliers + settings.multiplier_rate * jnp.tanh(nearness), 0, settings.most_slack)
+    shares = jnp.exp(log_multipliers) * jax.nn.sigmoid(nearness)
+    shares /= shares.sum()
+    return -pull_back(shares)[0], log_multipliers, jnp.sum(shares * finite_part(shortfalls))
+
+
 def from_objective(objective: Traced, goal: Goal, logits: jax.Array, otherwise: jax.Array) -> jax.Array:
     """The objective's weights on the logits, as large as the margin's. Most objectives are flat once it is met."""
     weights = -finite_part(jax.grad(objective)(logits, goal))

@@ -64,6 +64,9 @@ def step(problem: Problem, settings: Settings, iterate: Iterate, seen: Observati
     direction = jnp.where(lost, seen.corner(), moments.direction(settings, power))
     proposal = jnp.where(full_step, _full_step(problem, direction), _proposal(problem, settings, seen, direction))
 
+    if problem.clean.goal.has_many_conditions:  # Their steps are too small to grow the change by themselves.
+        proposal *= 1 + seen.forced_growth
+
     surprise = jnp.clip(seen.shortfall - iterate.promised, -seen.gap, seen.gap)
     # Where the outputs are rounded, a step that only just reaches the boundary never leaves its plateau.
     surprise *= jnp.where((seen.shortfall == iterate.shortfall) & (seen.shortfall >= 0), PLATEAU_GROWTH, 1)

@@ -2,7 +2,7 @@
 
 from flax import struct
 
-from cw_jax.norms import Norm
+from cw_jax.core.method import Task
 
 USUAL_PASSES = 100  # The budget, and the length of a trial, that the settings refer to.
 RIVALS = 9  # The likeliest wrong classes, which get the first candidates.
@@ -79,5 +79,14 @@ BY_NORM: dict[str, dict[str, float]] = {
 }
 
 
-def settings_for(norm: Norm) -> Settings:
-    return Settings(**BY_NORM.get(norm.name, {}))
+# Further changes for a goal with many conditions. Large or noisy steps would undo more of them than they meet.
+AMONG_MANY = {
+    **{"smoothing": 1.0, "sharpening": 2.0, "momentum": 0.7, "forced_growth": 0.01},
+    **{"temperature": 0.1, "last_temperature": 0.02, "multiplier_rate": 0.15, "most_slack": 3.0},
+    **{"size": 0.6, "noise": 0.3, "annealing": 2.0, "refining": 3.0, "trust": 0.2, "error_rate": 0.01},
+}
+STRICTNESS = 3.0  # The power at which the worst of them takes over from their mean, over a trial.
+
+
+def settings_for(task: Task) -> Settings:
+    return Settings(**BY_NORM.get(task.norm.name, {}) | (AMONG_MANY if task.goal.has_many_conditions else {}))

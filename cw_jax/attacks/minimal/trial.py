@@ -13,7 +13,7 @@ from cw_jax._jaxpr.gradient_rules import Rules
 from cw_jax._jaxpr.tracing import Traced
 from cw_jax.attacks.minimal import multipliers, proximal, swaps
 from cw_jax.attacks.minimal.observation import Observation
-from cw_jax.attacks.minimal.settings import SMOOTHED_LAYERS, Settings
+from cw_jax.attacks.minimal.settings import SMOOTHED_LAYERS, STRICTNESS, Settings
 from cw_jax.core.arithmetic import ratio, select
 from cw_jax.core.method import Task
 from cw_jax.core.problem import Probe, Problem, checked
@@ -121,7 +121,11 @@ class Trials(struct.PyTreeNode):
         shortfall, gap = (problem.goal(logits).shortfall(logits) for logits in (logits, clean_logits))
         gap = jnp.where((gap > 0) & (gap < jnp.inf), gap, 1)
         temperature = gap * (settings.temperature * self._sharpening(trial) + settings.last_temperature)
-        weights, log_multipliers = multipliers.balanced(goal, logits, trial.log_multipliers, temperature, settings)
+        contest = goal, logits, trial.log_multipliers, temperature, settings
+        if goal.has_many_conditions:
+            weights, log_multipliers, mean = multipliers.among_many(*contest)
+        else:
+            weights, log_multipliers = multipliers.balanced(*contest)
         if self.objective is not None:
             weights = multipliers.from_objective(self.objective, problem.goal(logits), logits, weights)
         probe, gradient = checked(probe, pull_back(weights))
@@ -145,11 +149,15 @@ class Trials(struct.PyTreeNode):
         )
         estimate = self.estimate(problem, seen)
         better = ((estimate < candidate.estimate) | overdue) & seen.delta.any() & ~seen.fresh
+        # The gradient is that of the mean, so only a trial's later steps aim to meet the worst condition too.
+        aim = seen
+        if goal.has_many_conditions:
+            aim = seen._replace(shortfall=seen.shortfall + (mean - seen.shortfall) * seen.remaining**STRICTNESS)
         trial = trial._replace(
             candidate=select(better, candidate._replace(delta=seen.delta, estimate=estimate), candidate),
             step=trial.step + 1,
             log_multipliers=log_multipliers,
-            iterate=self.next_iterate(problem, trial.iterate, seen),
+            iterate=self.next_iterate(problem, trial.iterate, aim),
         )
         return trial, probe, seen
 

@@ -32,10 +32,11 @@ class Within(Searching):
         threat = task.threat
         if threat.integer and norms.is_built_in(task.norm) and not (threat.table and threat.table.weighted):
             require_whole_budget(self.budget)
-        # The ball has no projection onto such rows, and the closest example serves as well as any.
-        if threat.table and (threat.table.discrete or threat.model_dtype != threat.work_dtype):
+        # The ball has no projection onto a table's rows, and short trials say little about a whole map.
+        has_rows = threat.table and (threat.table.discrete or threat.model_dtype != threat.work_dtype)
+        if has_rows or task.goal.has_many_conditions:
             closest = Minimal(self.metric, self.passes, self.objective, self.restarts)
-            return UntilInside(closest.search(task, minimal_settings(task.norm), self.budget), Ball(self.budget))
+            return UntilInside(closest.search(task, minimal_settings(task), self.budget), Ball(self.budget))
         return UntilFooled(self.search(task, settings_for(task.norm), self.budget), Ball(self.budget))
 
     def descent(self, task: Task, settings: Settings) -> Descent:  # type: ignore[override]

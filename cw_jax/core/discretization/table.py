@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from cw_jax import norms
-from cw_jax.core.arithmetic import ratio, select, take
+from cw_jax.core.arithmetic import ratio, select
 from cw_jax.core.discretization.lattice import MOST_PASSES
 from cw_jax.core.line_search import FULL_DEPTH, FULL_STEP, Excess, first_sufficient
 from cw_jax.core.problem import Probe, Problem
@@ -68,11 +68,12 @@ def polish(problem: Problem, start: Probe) -> tuple[Probe, jax.Array]:
         keys = jax.random.split(problem.noise_key(2**31 - 2, state.passes), count)
         deltas = jax.vmap(lambda key: _drawn(problem, gradient, surplus, best.point - x, key))(keys)
         distances, surpluses = jax.vmap(problem.norm.distance)(deltas), jax.vmap(surplus)(deltas)
-        distances = jnp.where(surpluses >= -OVERSHOOT * gap / 2, distances, jnp.inf)
-        chosen = jnp.where(jnp.isinf(distances.min()), jnp.argmax(surpluses), jnp.argmin(distances))
-        point = jnp.where(
-            best.met & (distances.min() > WORTH_TRYING * best.distance), best.point, x + take(deltas, chosen)
-        )
+        worth_trying = (distances < WORTH_TRYING * best.distance) & (distances > 0)
+        promising = worth_trying & (surpluses >= -OVERSHOOT * gap / 2)
+        # Where no closer row should succeed, one may all the same: a whole level is beyond the gradient's reach.
+        hopes = jnp.where(worth_trying, surpluses + gap * jax.random.gumbel(keys[0], (count,), x.dtype) / 4, -jnp.inf)
+        chosen = jnp.where(promising.any(), jnp.argmin(jnp.where(promising, distances, jnp.inf)), jnp.argmax(hopes))
+        point = jnp.where(worth_trying.any(), x + deltas[chosen], best.point)
         limit = jnp.where(closer, jnp.minimum(state.passes + PATIENCE, MOST_PASSES), state.limit)
         return Polish(point, best, misses, state.passes + 1, limit)
 
