@@ -162,9 +162,8 @@ class Call(NamedTuple):
         # The closest of many noisy tries is partly luck, which a repair on more draws takes out.
         repairs = (threat.intervals is not None or classifier.draws.random) and not self.method.is_final
         repairs |= threat.has_valid_rows and classifier.feedback == "gradients"
-        return Judge(
-            self.setting, self.norm, batched, np.bool_(lowers_radius), self.method.sufficient_distance(), repairs
-        )
+        budget, is_final = self.method.sufficient_distance(), self.method.is_final
+        return Judge(self.setting, self.norm, batched, np.bool_(lowers_radius), budget, is_final, repairs)
 
     def record(self, rows: np.ndarray | slice = slice(None)) -> Record:
         threat, table = self.setting.threat, self.setting.threat.table

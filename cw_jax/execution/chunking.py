@@ -14,6 +14,7 @@ from cw_jax.execution.memory import TOO_LARGE
 
 BLOCKS_PER_CHUNK = 32  # Inputs waiting for a slot keep the slots busy while quick inputs finish.
 NARROWING = 4
+WIDENING = 4  # For a lone stream on several cores. XLA's own threads gain only on larger batches.
 CHUNK_VALUES = 2**24  # But no more of them than this many input values, over all lanes.
 
 
@@ -40,7 +41,8 @@ class Chunking:
             narrowed = min(most_slots, max(2, most_slots // NARROWING))
             most_slots, most_blocks = narrowed, BLOCKS_PER_CHUNK * most_slots // narrowed
         if whole:
-            slots = min(most_slots, share := math.ceil(count / layout.shards))
+            most_slots *= WIDENING if on_cpu and mesh is None and cores() > 1 and not model.calls_back else 1
+            slots = math.ceil((share := math.ceil(count / layout.shards)) / math.ceil(share / most_slots))
             return cls(Layout(slots, mesh), grouping, math.ceil(share / slots), 1)
 
         # XLA gains little from threads within one small convolution, so each core gets inputs of its own.

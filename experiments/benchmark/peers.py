@@ -21,7 +21,10 @@ def from_adv_lib(attack, **settings):
 
 
 def alma_prox(counted, share):
-    return from_adv_lib(segmentation.alma_prox, masks=counted, adv_threshold=share)
+    def peer(model, x, labels, targeted, **changes):
+        return segmentation.alma_prox(model, x, labels, counted, targeted, adv_threshold=share, **changes)
+
+    return peer
 
 
 def from_foolbox(attack):

@@ -1,5 +1,7 @@
 """`minimal` against ALMA prox (Rony et al., 2023), on a small U-Net that labels the texture at each pixel."""
 
+import functools
+
 import numpy as np
 import torch
 from torch import nn
@@ -10,6 +12,7 @@ from experiments.benchmark.measure import DEVICE, timed
 
 SIDE, REGIONS, CLASSES, IGNORED, SHARE = 64, 6, 8, 255, 0.99
 TRAINING_STEPS = 150
+ATTACK, GOAL = cw.attacks.minimal("linf", passes=100), cw.goals.segmentation(SHARE, ignore=IGNORED)
 
 
 class UNet(nn.Module):
@@ -61,27 +64,24 @@ def segmentation(bench):
         # The target is the next scene's map.
         wanted = maps.roll(1, 0) if targeted else maps
         peer = peers.alma_prox(wanted != IGNORED, SHARE)
-        found, its_seconds = timed(lambda: peer(net, x, wanted % IGNORED, targeted).cpu())  # noqa: B023
-        its = _distances(net, x, found, wanted, targeted)
-        for passes in bench.budgets[:1] + [200]:
-            options = {"targets" if targeted else "labels": wanted, "progress": False}
-            options["goal"], attack = (
-                cw.goals.segmentation(SHARE, ignore=IGNORED),
-                cw.attacks.minimal("linf", passes=passes),
-            )
-            cw.run(attack, net, x, **options)
-            result, seconds = timed(lambda: cw.run(attack, net, x, **options))  # noqa: B023
-            our = _distances(net, x, torch.tensor(result.x), wanted, targeted)
-            yield {
-                "targeted": targeted,
-                "inputs": count,
-                "our passes": passes,
-                "our mean × 255": 255 * our.mean(),
-                "ALMA prox's": 255 * its.mean(),
-                "ours smaller": np.sum(our < its),
-                "our seconds": seconds,
-                "its time / ours": its_seconds / seconds,
-            }
+        ours = functools.partial(cw.run, ATTACK, net, x, goal=GOAL, **{"targets" if targeted else "labels": wanted})
+        theirs = functools.partial(peer, net, x, wanted % IGNORED, targeted)
+        # Both compile in their first call.
+        ours(progress=False), peer(net, x, wanted % IGNORED, targeted, num_steps=20)
+        (result, seconds), (found, its_seconds) = timed(functools.partial(ours, progress=False)), timed(theirs)
+        our, its = (_distances(net, x, torch.as_tensor(one), wanted, targeted) for one in (result.x, found))
+        both = np.isfinite(our) & np.isfinite(its)
+        yield {
+            "targeted": targeted,
+            "inputs": count,
+            "fooled: ours": np.isfinite(our).sum(),
+            "theirs": np.isfinite(its).sum(),
+            "ours smaller": np.sum(our < its),
+            "mean × 255: ours": 255 * our[both].mean(),
+            "its": 255 * its[both].mean(),
+            "our seconds": seconds,
+            "its time / ours": its_seconds / seconds,
+        }
 
 
 def _distances(net, x, found, wanted, targeted):

@@ -8,7 +8,7 @@ import numpy as np
 import cw_jax as cw
 from cw_jax._jaxpr.context import compiler_options
 from cw_jax.attacks.flat import Flat
-from cw_jax.attacks.minimal.settings import settings_for
+from cw_jax.attacks.minimal.settings import BY_NORM, Settings
 from cw_jax.core import engine
 from cw_jax.core.lanes import Lanes
 from cw_jax.core.method import Method, Task
@@ -40,7 +40,7 @@ class Runner:
         options = {"channel_axis": None, "targets" if targeted else "labels": subject.labels[:1]}
         self.call = Call.of(cw.attacks.minimal(norm), subject.flax, subject.x[:1], options.pop("labels", None), options)
         if within:
-            sample = [settings_for(self.call.norm)] * BUDGET_SAMPLE
+            sample = [Settings(**BY_NORM[norm])] * BUDGET_SAMPLE
             self.budget = np.quantile(self.distances(sample, 100, np.arange(BUDGET_SAMPLE), 1, 0), 0.3, method="lower")
 
     def distances(self, settings, passes, rows, offsets, seed):
