@@ -25,6 +25,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
             pytest.importorskip("torch")
         exec(block, variables)
     assert variables["result"].success.any()
+    if page == "training.md":  # Without the attack, the same net keeps under a third.
+        assert variables["result"].success.mean() < 0.5 and variables["model"].layers[1].mean[...].any()
 
 
 @pytest.mark.core

@@ -6,10 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import nbclient
 import nbformat
 import pytest
 from packaging.requirements import Requirement
+
+from tools.run_notebooks import with_outputs
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
@@ -103,8 +104,16 @@ def test_a_failed_install_shows_what_pip_said(tmp_path):
     assert "AssertionError: No space left" in errors
 
 
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_is_kept_with_its_outputs_and_is_small(path):
+    cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+    assert all(cell.execution_count for cell in cells) and cells[-1].outputs and path.stat().st_size < 400_000
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_a_notebook_runs_and_shows_a_picture(path, tmp_path):
-    notebook = nbclient.execute(nbformat.read(path, 4), cwd=str(tmp_path))
+def test_a_notebook_runs_and_shows_a_picture(path):
+    if path.stem == "hub_model":
+        pytest.importorskip("transformers")
+    notebook = with_outputs(path)
     assert any("image/png" in output.get("data", ()) for cell in notebook.cells for output in cell.get("outputs", ()))

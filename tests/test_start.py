@@ -143,5 +143,9 @@ def test_an_ablation_plots_its_histories():
     axes = ablation.plot_history().axes[0]
     assert [text.get_text() for text in axes.get_legend().get_texts()] == ["passes=20", "passes=100"]
     assert [line.get_xdata()[-1] for line in axes.lines] == [22, 102]
+    grid = cw.ablate(
+        T, X, attack=cw.attacks.minimal(passes=20), levels=[0, 3, 3, 0], weights=[1, 2, 2, 1], progress=False
+    )
+    assert len(grid.summary) == 1
     with pytest.raises(ValueError, match="history=True"):
         cw.plots.history(run(cw.attacks.minimal(passes=20), T, X))

@@ -118,7 +118,7 @@ def ablate(
         progress: Whether to show a progress bar.
         **settings: For `attack`, such as objective, constraint, optimizer, search and steps, or for `cw.run`, such as
             confidence and levels. Lists given for `targets`, `bounds`, `mask`, `one_hot`, `weights` and `start` are
-            values, as is a NumPy array of `levels`; vary those with a dict. `context` never varies.
+            values, as are `levels` that hold a 0 or a repeat; vary those with a dict. `context` never varies.
 
     Returns:
         A table of every input, and a summary, for each combination.
@@ -223,7 +223,9 @@ def _choices(name: str, value: Any) -> dict[Any, Any] | None:
     """An axis of the grid, by the name that each value has in the table. None for a setting that stays fixed."""
     # Constraints and optimizers are named tuples.
     listed = type(value) in (list, tuple, range) or (isinstance(value, np.ndarray | jax.Array) and value.ndim == 1)
-    listed &= name not in NEVER_AXES and not (name == "levels" and isinstance(value, np.ndarray))
+    listed &= name not in NEVER_AXES
+    if listed and name == "levels" and None not in list(value):
+        listed = np.ndim(value) > 1 or len(np.unique(value)) == np.count_nonzero(value) == len(value)
     if not listed and not isinstance(value, Mapping) or name == "context":
         return None
     if len(value) == 0:
