@@ -73,6 +73,26 @@ def one_input_on_eight_devices():
     assert batches.count(2) >= 8 * (spread.passes[0] // 15)
 
 
+def options_on_four_devices():
+    jax.config.update("jax_num_cpu_devices", 4)
+    x, shifts = np.tile(np.float32([0.5, 0.5, 1, 0]), (7, 1)), np.linspace(0.1, 0.4, 7)
+    options = {"one_hot": [[2, 3]], "weights": [2, 9, 9, 9], "context": shifts, "start": x + 1, "history": True}
+    result = run(MINIMAL, lambda x, shift: x[:, 0] - shift, x, [0.5], goal=lambda y, label: y - label, **options)
+    assert_close_above(result.history.distance[:, -1], 2 * shifts)
+
+
+def a_pytorch_module_on_four_devices():
+    import torch
+
+    jax.config.update("jax_num_cpu_devices", 4)
+    (model, x), module = known.random_linear(0, count=7), torch.nn.Linear(60, 2).eval()
+    module.weight.data, module.bias.data = (torch.tensor(np.asarray(part).T) for part in model.args)
+    with mock.patch.object(driver, "Driver", wraps=driver.Driver) as made:
+        result = run(MINIMAL, module, x)
+    assert made.call_args.args[1].layout.shards == 4
+    assert_close_above(result.distance, known.exact_distances("l2", model, x))
+
+
 def host(port, index, folder):
     jax.config.update("jax_num_cpu_devices", 2)
     address = f"127.0.0.1:{port}"

@@ -18,6 +18,14 @@ def test_simulated_devices_agree_with_one(scenario):
     assert launch(scenario).wait() == 0
 
 
+@pytest.mark.parametrize("scenario", ["options_on_four_devices", "a_pytorch_module_on_four_devices"])
+@pytest.mark.slow
+def test_on_four_devices(scenario):
+    if "pytorch" in scenario:
+        pytest.importorskip("torch")
+    assert launch(scenario).wait() == 0
+
+
 @pytest.mark.slow
 def test_two_processes(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server:

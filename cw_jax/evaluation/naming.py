@@ -7,7 +7,7 @@ from cw_jax.files.blocks import blocks
 from cw_jax.files.image_batches import are_images
 
 # Where our wrappers, partial functions and bound methods keep what they wrap.
-INNER = ("logits", "module", "predict", "func", "__self__")
+INNER = ("logits", "module", "predict", "func", "__wrapped__", "__self__")
 
 
 def model_name(model: object) -> str:

@@ -84,7 +84,7 @@ def bpda(forward: Function, backward: Function | None = None) -> Function:
             raise ValueError(f"bpda's forward returns shape {exact.shape} but its backward {smooth.shape}.")
         return borrowing_gradient(exact, smooth) if jnp.issubdtype(exact.dtype, jnp.floating) else exact
 
-    return _taking_like(exactly, apply)
+    return _wrapping(exactly, apply)
 
 
 def substitute_gradients(model: Callable[..., jax.Array]) -> Function:
@@ -110,11 +110,11 @@ def substitute_gradients(model: Callable[..., jax.Array]) -> Function:
     if not callable(model):
         raise TypeError(f"substitute_gradients takes a model, from a batch to its logits; got {type(model).__name__}.")
     model = as_function(model)
-    return _taking_like(model, lambda x, *others: model(asking_for_substitutes(jnp.asarray(x)), *others))
+    return _wrapping(model, lambda x, *others: model(asking_for_substitutes(jnp.asarray(x)), *others))
 
 
-def _taking_like(function: Function, wrapper: Function) -> Function:
-    """So that `eot` sees whether the function inside takes a key."""
+def _wrapping(function: Function, wrapper: Function) -> Function:
+    """So that `eot` sees whether the function inside takes a key, and a report finds its name."""
     return functools.wraps(function, assigned=(), updated=())(wrapper)
 
 
@@ -143,7 +143,7 @@ def eot(fn: Callable[..., jax.Array], draws: int = 8, success_rate: float = 0.9)
         return fn(*args) if _takes_key(fn, len(args)) else fn(*args[:-1])
 
     rate = require_range("success_rate", success_rate, 0, 0.9991)
-    return Defended(with_key, None, True, require_count("draws", draws, 2), rate)
+    return Defended(_wrapping(fn, with_key), None, True, require_count("draws", draws, 2), rate)
 
 
 def _takes_key(fn: Callable[..., jax.Array], count: int) -> bool:

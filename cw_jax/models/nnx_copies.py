@@ -35,6 +35,7 @@ def with_copied_modules(model: Any, key: jax.Array | None, depth: int = DEPTH) -
         cells = tuple(types.CellType(visit(cell.cell_contents)) for cell in model.__closure__ or ())
         function = types.FunctionType(model.__code__, names, model.__name__, visit(model.__defaults__), cells)
         function.__kwdefaults__ = model.__kwdefaults__
+        vars(function).update(vars(model))
         return function
     if modules := {
         name: value for name, value in getattr(model, "__dict__", {}).items() if isinstance(value, nnx.Module)
