@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from jax.extend.core import JaxprEqn
 from jax.extend.core import primitives as p
 
@@ -68,6 +69,8 @@ def same_numbers(first: Traced, second: Traced) -> bool:
     """Whether two traces captured the same constants. Those traced by the user's `jit` cannot be compared."""
 
     def same(a: Any, b: Any) -> bool:
+        if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.array_equal(a, b):
+            return True
         return a is b or is_traced((a, b)) or jaxprs.fingerprint(a) == jaxprs.fingerprint(b)
 
     return len(first.numbers) == len(second.numbers) and all(map(same, first.numbers, second.numbers))

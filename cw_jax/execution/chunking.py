@@ -16,6 +16,7 @@ BLOCKS_PER_CHUNK = 32  # Inputs waiting for a slot keep the slots busy while qui
 NARROWING = 4
 WIDENING = 4  # For a lone stream on several cores. XLA's own threads gain only on larger batches.
 CHUNK_VALUES = 2**24  # But no more of them than this many input values, over all lanes.
+CPU_CHUNK_VALUES = 2**22
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,9 +51,11 @@ class Chunking:
         workers = cores() if on_cpu and mesh is None and not model.calls_back else 1
         share = power_of_two(count / layout.shards / workers)
         slots = min(most_slots, share, limit or share)
-        # On a CPU, empty blocks cost nothing, and one size serves every input count with the same programs.
-        blocks = most_blocks if on_cpu else min(BLOCKS_PER_CHUNK, power_of_two(share / slots))
-        blocks = min(blocks, CHUNK_VALUES // (slots * lanes * call.setting.threat.low.size))
+        values = slots * lanes * call.setting.threat.low.size
+        # On a CPU, small empty blocks cost nothing, and one size serves every input count with the same programs.
+        is_free = on_cpu and most_blocks * values <= CPU_CHUNK_VALUES
+        blocks = most_blocks if is_free else min(most_blocks, power_of_two(share / slots))
+        blocks = min(blocks, (CPU_CHUNK_VALUES if on_cpu else CHUNK_VALUES) // values)
         # A lone slot is never idle, and with slots to spare no input waits. One block compiles faster.
         blocks = 1 if slots == 1 or most_slots > share else blocks if limit is None else min(blocks, limit // slots)
         return cls(Layout(slots, mesh), grouping, max(1, blocks), workers)

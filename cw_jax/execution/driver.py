@@ -28,6 +28,8 @@ from cw_jax.execution.layout import Assignment
 from cw_jax.execution.programs import Programs
 
 SLICE_SECONDS = 1.0
+# In a slice, if each is shorter than that. A call maps its memory anew, which for a large net costs a fifth of a step.
+LEAST_STEPS = 8
 SAVE_SECONDS = 20.0  # Between checkpoints within a chunk.
 FIRST_INPUTS = 4  # The fewest on which the model is checked. A checkpoint remembers its behaviour on them.
 
@@ -158,7 +160,8 @@ class Driver:
             chunk = chunk._replace(rows=self.programs.advance(chunk.rows, limit))
             running = self.hosts.fetch(chunk.rows.running)[chunk.assignment.places]
             seconds = self.hosts.least(time.perf_counter() - began)
-            steps, unsaved = int(np.clip(steps * SLICE_SECONDS / seconds, 1, min(32 * steps, 2**20))), unsaved + seconds
+            wanted = max(SLICE_SECONDS, min(LEAST_STEPS * seconds / steps, LEAST_STEPS * SLICE_SECONDS))
+            steps, unsaved = int(np.clip(steps * wanted / seconds, 1, min(32 * steps, 2**20))), unsaved + seconds
             with self.lock:
                 self.bar.update(int(before - running.sum()))
             if self.buffer.checkpoint and unsaved > SAVE_SECONDS:

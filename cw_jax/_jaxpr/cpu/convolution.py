@@ -30,7 +30,8 @@ def convolution(x: jax.Array, kernel: jax.Array, *, layout_only: bool = False, *
         kernel = jnp.expand_dims(matrix if inputs < outputs else matrix.T, range(len(space)))
     else:
         kernel = kernel.transpose(*kernel_space, inputs, outputs)
-    y = None if layout_only else _special_form(x, kernel, params)
+    # XLA's own depthwise convolution is so slow that even one pass repays another form.
+    y = None if layout_only and params["feature_group_count"] == 1 else _special_form(x, kernel, params)
     if y is None:
         y = lax.conv_general_dilated_p.bind(x, kernel, **{**params, "dimension_numbers": _layout(x.ndim)})
     return y.transpose(np.argsort([result[0], *result[2:], result[1]]))
