@@ -70,8 +70,8 @@ class Clean(NamedTuple):
             jnp.where(gradient > 0, high - x, x - low), gradient, shortfall, jnp.max(high - low)
         )
         start = None if row.start is None else threat.weighted(row.start)
-        found = logits, scale, gradient, finite, rounding, radius, loss_scale
-        return cls(x, low, high, goal, *found, row.context, start, given)
+        measured = logits, scale, gradient, finite, rounding, radius, loss_scale
+        return cls(x, low, high, goal, *measured, row.context, start, given)
 
     @property
     def span(self) -> jax.Array:
@@ -98,7 +98,7 @@ def as_given(threat: Threat, given: jax.Array | None, point: jax.Array) -> jax.A
 
 def _nearest_origin(threat: Threat, given: jax.Array | None, low: jax.Array, high: jax.Array) -> jax.Array:
     point = as_given(threat, given, jnp.clip(0, low, high))
-    return point if threat.table is None else jnp.where(threat.table.group == NO_GROUP, point, given)
+    return point if threat.table is None or given is None else jnp.where(threat.table.group == NO_GROUP, point, given)
 
 
 def scale_limit(dtype: jnp.dtype) -> float:

@@ -28,9 +28,11 @@ def describe_table(
     low, high = xp.where(grouped, xp.ceil(low.clip(0, 1)), low), xp.where(grouped, xp.floor(high.clip(0, 1)), high)
     whole = xp.maximum(high - low, 1) if integer else xp.zeros_like(low)
     intervals = xp.where(grouped, 1, xp.where(levels > 0, levels - 1, whole)).astype(dtype)
-    ends = (xp.where((intervals > 0) & ~grouped, bound, end).astype(dtype) for end, bound in enumerate((low, high)))
+    least, most = (
+        xp.where((intervals > 0) & ~grouped, bound, end).astype(dtype) for end, bound in enumerate((low, high))
+    )
     costs = xp.ones_like(low) if weights is None else weights.astype(dtype)
-    return low, high, Table(costs, *ends, intervals, group, int(group.max()) + 1, weights is not None, discrete)
+    return low, high, Table(costs, least, most, intervals, group, int(group.max()) + 1, weights is not None, discrete)
 
 
 def with_indices(one_hot: Groups, columns: Sequence[str]) -> Groups:

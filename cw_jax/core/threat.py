@@ -164,7 +164,7 @@ def describe_threat(
 
 
 def describe_inputs(
-    x: chex.Array, confidence: ArrayLike, mask: ArrayLike | None, context: Any, start: ArrayLike | None, threat: Threat
+    x: chex.Array, confidence: ArrayLike, mask: ArrayLike | None, context: Any, start: Any, threat: Threat
 ) -> Inputs:
     """With no labels, which can be read only once the model is known."""
     confidence = _broadcast("confidence", confidence, (len(x),), "the number of inputs").astype(threat.work_dtype)

@@ -151,7 +151,7 @@ class Findings:
         if self.has_classes:
             return self.class_name(int(row))
         if record and record.goal == str(multilabel()):
-            return ", ".join(map(self.class_name, np.flatnonzero(row))) or "no tag"
+            return ", ".join(map(self.class_name, np.flatnonzero(row).tolist())) or "no tag"
         return ", ".join(f"{value:.4g}" for value in np.ravel(row)) if np.size(row) <= MOST_SHOWN else ""
 
     def changes(self, norm: str, row: int) -> list[tuple[str, float, float]]:
@@ -159,7 +159,7 @@ class Findings:
         assert self.x is not None
         before, after = self.x[row].astype(float), self.results[norm].x[row].astype(float)
         names = self.feature_names or [f"column {index}" for index in range(len(before))]
-        return [(names[index], before[index], after[index]) for index in np.flatnonzero(before != after)]
+        return [(names[index], before[index], after[index]) for index in np.flatnonzero(before != after).tolist()]
 
     def __repr__(self) -> str:
         lines = [f"Clean accuracy {Accuracy.of(self.correct)} on {len(self.correct)} inputs"]

@@ -175,7 +175,7 @@ class Driver:
         """Add the newly finished rows to the buffer."""
         if (new := np.flatnonzero(~running & ~self.buffer.finished[chunk.indices])).size:
             # Slots are filled in order, so the rows beyond the last finished one need no verdict.
-            self.buffer.add(chunk.indices[new], take(self._verdict(chunk, new[-1] + 1)[0], new))
+            self.buffer.add(chunk.indices[new], take(self._verdict(chunk, int(new[-1]) + 1)[0], new))
 
     def _verdict(self, chunk: Chunk, count: int) -> tuple[Result, np.ndarray]:
         """On the chunk's first `count` inputs."""

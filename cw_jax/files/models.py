@@ -70,7 +70,7 @@ def _onnx(path: Path) -> Model:
 
     def predict(x: np.ndarray) -> np.ndarray:
         size = given.shape[0] if given.shape and isinstance(given.shape[0], int) else len(x)
-        batches = np.resize(x.astype(ONNX_TYPES[given.type]), (-(-len(x) // size), size, *x.shape[1:]))
+        batches: np.ndarray = np.resize(x.astype(ONNX_TYPES[given.type]), (-(-len(x) // size), size, *x.shape[1:]))
         return np.concatenate([session.run([output.name], {given.name: batch})[0] for batch in batches])[: len(x)]
 
     predict.__name__ = path.name

@@ -79,7 +79,7 @@ def read(path: str | os.PathLike[str], *extras: str) -> tuple[Result, dict[str, 
             arrays = dict(file)
             if header["format_version"] == 1:
                 _upgrade_version_1(header, arrays)
-            fields = {name: arrays[name] for name in FIELDS}
+            fields: dict[str, Any] = {name: arrays[name] for name in FIELDS}
             fields["history"] = History(*(arrays[name] for name in HISTORY)) if HISTORY[0] in arrays else None
             others = {name: arrays[name] for name in extras}
             settings: dict[str, Any] = {name: arrays.get(name) for name in RECORD_ARRAYS}

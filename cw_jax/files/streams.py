@@ -64,6 +64,7 @@ def _is_picture(value: object) -> bool:
 
 
 def _read(item: Any) -> Batch:
+    x: Any
     if isinstance(item, Mapping):
         x, labels = (next((item[key] for key in keys if key in item), None) for keys in (INPUT_KEYS, LABEL_KEYS))
         if x is None:

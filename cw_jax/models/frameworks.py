@@ -1,15 +1,17 @@
 """Taking a PyTorch module or a Keras model as it is. Neither framework is imported here."""
 
+import dataclasses
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
 from cw_jax.models.pytorch import from_torch
 
 
-class KerasModel(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class KerasModel:
     module: Any
 
     def __call__(self, x: jax.Array, *context: Any) -> jax.Array:

@@ -5,7 +5,6 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from cw_jax.core.record import BLACK_BOX
 from cw_jax.core.result import Result, Status
@@ -110,6 +109,6 @@ def _gradient(substitutions: str) -> str:
     return f"true, and with substitutes for {substitutions}" if substitutions else "true"
 
 
-def _span(values: ArrayLike) -> str:
+def _span(values: np.ndarray) -> str:
     least, most = np.min(values), np.max(values)
     return f"{least:g}" if least == most else f"{least:g} to {most:g}"

@@ -53,7 +53,7 @@ def page(findings: Findings) -> str:
 def _changed_columns(findings: Findings, norm: str) -> list[tuple[str, float, float]]:
     """Those changed most often, each with the share of the examples that change it and its median change in them."""
     rows, sizes = np.flatnonzero(findings.results[norm].status == Status.FOUND), defaultdict(list)
-    for row in rows:
+    for row in rows.tolist():
         for name, before, after in findings.changes(norm, row):
             sizes[name].append(abs(after - before))
     columns = [(name, len(own) / len(rows), float(np.median(own))) for name, own in sizes.items()]

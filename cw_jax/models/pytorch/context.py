@@ -22,7 +22,7 @@ class WithContext(torch.nn.Module):
         leaves = (
             part.reshape(-1, *shape).to(dtype) for part, shape, dtype in zip(parts, self.shapes, dtypes, strict=True)
         )
-        return self.module(*self.structure.unflatten(leaves))
+        return self.module(*jax.tree.unflatten(self.structure, leaves))
 
 
 def packed(arguments: tuple[Any, ...]) -> Any:

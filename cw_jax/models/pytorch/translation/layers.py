@@ -118,7 +118,7 @@ def recurrent(
 
     def run(x: jax.Array, index: int) -> jax.Array:
         from_input, from_state, *others = parameters[index * each : (index + 1) * each]
-        input_bias, state_bias, *projection = others if has_biases else [0, 0, *others]
+        input_bias, state_bias, *projection = others if has_biases else [np.float32(0)] * 2 + others
 
         def step(state: list[jax.Array], given: jax.Array) -> tuple[list[jax.Array], jax.Array]:
             output, *memory = cell(state, given, state[0] @ from_state.T + state_bias)
