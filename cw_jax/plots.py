@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from cw_jax import norms
 from cw_jax.core.history import MARKS
@@ -128,6 +129,7 @@ def history(results: Result | Mapping[str, Result], *, ax: Axes | None = None) -
             text.set_parse_math(False)
     names = dict.fromkeys(norms.typeset(result.norm) for result in named.values())
     axes.set(xscale="log", xlabel="passes", ylabel=f"{', '.join(names)} distance")
+    axes.xaxis.set(major_locator=LogLocator(subs=(1, 3)), major_formatter="{x:,.0f}", minor_formatter="")
     axes.grid(alpha=0.3)
     return axes.figure  # type: ignore[return-value]
 

@@ -97,3 +97,9 @@ def test_a_bad_file_of_labels_names_its_cause(text, message, photos):
     (table := photos / "truth.txt").write_text(text)
     with pytest.raises((ValueError, FileNotFoundError), match=message):
         cw.load_data(photos, labels=table)
+
+
+def test_a_table_as_numpy_saves_it_keeps_its_labels_and_its_column_names(tmp_path):
+    np.savetxt(tmp_path / "t.csv", [[0.5, 7, 12], [0.25, 8, 0]], delimiter=",", header="a,b,label", comments="")
+    data = cw.load_data(tmp_path / "t.csv")
+    assert data.labels.tolist() == [12, 0] and data.feature_names == ["a", "b"] and len(data) == 4

@@ -33,6 +33,9 @@ def test_wide_integers_fool_the_model_as_returned(dtype, low, high):
     assert_real(run(ATTACK, model, x, bounds=(low, high)), model, x, (low, high))
 
 
+NOISE = np.random.default_rng(0)  # Seeded, since two draws can be too close to tell apart.
+
+
 class WideDropout(linen.Module):
     @linen.compact
     def __call__(self, x):
@@ -59,7 +62,7 @@ def test_dropout_with_a_fixed_key_is_refused_with_one_slot_too():
     [
         lambda x: T(x + 1e-4 * np.random.normal(size=x.shape)),
         lambda x: T(x + 1e-4 * np.random.normal()),
-        outside_jax(lambda x: margin_in_numpy(x + 1e-3 * np.random.normal(size=x.shape)), 1),
+        outside_jax(lambda x: margin_in_numpy(x + 1e-3 * NOISE.normal(size=x.shape)), 1),
         cw.models.guarded(wide_dropout, lambda x, logits: x[:, 0] + 1),
         cw.models.eot(lambda x, key: wide_dropout(x)),
     ],

@@ -16,6 +16,7 @@ from cw_jax.files.sampling import sample_rows
 DELIMITERS = ",;\t|"
 LABEL_COLUMNS = ("label", "labels", "class", "target", "y")
 TRUTH = {"true": "1", "false": "0"}
+DECIMAL = re.compile(r"\d+[.,]\d+([eE][-+]?\d+)?", re.ASCII)
 THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
@@ -51,7 +52,7 @@ def label_indices(
     """The model's output for the label in each row, and the classes' names."""
     if blank := next((row for row in rows if not row.cells[at]), None):
         raise ValueError(f"Line {blank.line} of {path} has no label.")
-    labels = [re.sub(r"^(\d+)[.,]0+$", r"\1", TRUTH.get(row.cells[at].lower(), row.cells[at])) for row in rows]
+    labels = [_label(row.cells[at]) for row in rows]
     found = sorted(set(labels))
     classes = None if given is None else Classes(given, found)
     outputs = dict(zip(found, class_indices(found, classes), strict=True))
@@ -76,6 +77,13 @@ def load_table(path: Path, label_column: str | None, count: int | None, classes:
     data = Rows(x.astype(np.float32), labels[chosen], class_names, [f"line {rows[row].line}" for row in chosen])
     data.feature_names = [header[place] for place in features]
     return data
+
+
+def _label(cell: str) -> str:
+    """Spreadsheets and NumPy write the class 3 as 3.0 or 3.00e+00."""
+    if DECIMAL.fullmatch(cell) and (number := float(cell.replace(",", "."))).is_integer():
+        return str(int(number))
+    return TRUTH.get(cell.lower(), cell)
 
 
 def _split(text: str, delimiter: str) -> list[Row]:
