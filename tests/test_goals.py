@@ -115,6 +115,19 @@ def test_a_share_of_the_pixels(name):
     assert np.all(wrong.sum((1, 2)) >= [24, 20]) and np.array_equal(result.label, MAPS)
 
 
+@pytest.mark.parametrize("norm", ["l2", "linf"])
+@pytest.mark.slow
+def test_a_budget_for_a_map_on_levels(norm):
+    x, options = (
+        np.round(IMAGES * 255) / np.float32(255),
+        {"goal": cw.goals.segmentation(0.8, ignore=255), "levels": 256},
+    )
+    least = least_for_pixels(norm, 0.8)
+    for budget, fooled in ((1.05 * max(least), True), (0.95 * min(least), False)):
+        result = run(cw.attacks.within(norm, budget, passes=300), by_brightness, x, MAPS, **options)
+        assert np.all(result.success == fooled) and np.all(result.distance[result.success] <= budget)
+
+
 FORMS = {
     "channels first": lambda x: {"out": jnp.moveaxis(by_brightness(x), -1, 1)},
     "a saturated softmax": lambda x: jax.nn.softmax(1000 * by_brightness(x)),

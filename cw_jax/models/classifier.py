@@ -93,7 +93,7 @@ class Classifier(struct.PyTreeNode):
         return sum(map(np.size, self.single.numbers))
 
     def __call__(
-        self, x: jax.Array, key: jax.Array, context: Any, *, verdict: bool = False, rules: Rules | None = None
+        self, x: jax.Array, key: jax.Array, context: Any = (), *, verdict: bool = False, rules: Rules | None = None
     ) -> Outputs:
         """With a leading axis of draws: those of one pass, or as many as a `verdict` takes."""
         model = self.single if rules is None else functools.partial(with_rules, self.single, rules)

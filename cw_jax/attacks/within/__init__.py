@@ -54,11 +54,16 @@ class UntilInside(Flat):
 
     def step(self, problem: Problem, state: chex.ArrayTree) -> tuple[chex.ArrayTree, Probe, jax.Array]:
         state, probe, due = super().step(problem, state)
-        return state, probe, due | norms.fits(probe.distance, self.sufficient_distance())
+        return state, probe, due | self._suffices(problem, probe)
 
     def next_round(self, problem: Problem, state: chex.ArrayTree, best: Probe) -> tuple[chex.ArrayTree, jax.Array]:
         state, over = super().next_round(problem, state, best)
-        return state, over | norms.fits(best.distance, self.sufficient_distance())
+        return state, over | self._suffices(problem, best)
+
+    def _suffices(self, problem: Problem, probe: Probe) -> jax.Array:
+        """A repair, onto the levels or on more draws, needs room to grow the change."""
+        repaired = problem.setting.threat.intervals is not None or problem.setting.model.draws.random
+        return norms.fits(probe.distance * (2 if repaired else 1), self.ball.budget)
 
 
 class UntilFooled(Flat):
