@@ -148,8 +148,9 @@ def test_a_target_map_and_the_models_own():
     attack, goal = ATTACKS["minimal-linf"], cw.goals.segmentation(1.0)
     result = run(attack, by_brightness, IMAGES, targets=np.ones((2, 5, 6), int), goal=goal)
     assert_near_minima(result.distance, (0.5 - IMAGES).max((1, 2, 3)))
-    result = run(attack, by_brightness, IMAGES, goal=goal)
-    assert_near_minima(result.distance, np.abs(0.5 - IMAGES).max((1, 2, 3)))
+    for model in (by_brightness, FORMS["one logit"]):
+        result = run(attack, model, IMAGES, goal=goal)
+        assert_near_minima(result.distance, np.abs(0.5 - IMAGES).max((1, 2, 3)))
 
 
 @pytest.mark.slow
@@ -232,6 +233,7 @@ def test_a_checkpoint_knows_its_goal(tmp_path):
         (by_brightness, IMAGES, MAPS, None, "goal of its own"),
         (by_brightness, IMAGES, MAPS, cw.goals.segmentation(), "row 1.*ignore=255"),
         (by_brightness, IMAGES[:, :3, :3], MAPS[:, :3, :3], cw.goals.segmentation(), "class_axis"),
+        (lambda x: x, IMAGES[..., 0], None, cw.goals.segmentation(), "Cannot tell which axis"),
         (cw.models.black_box(lambda x: x), ROWS, None, cw.goals.multilabel(), "black box cannot"),
     ],
 )

@@ -86,7 +86,11 @@ class Segmentation(Places):
         return f"segmentation(share={self.share:g}{'' if self.ignore is None else f', ignore={self.ignore}'})"
 
     def expecting(self, x_shape: tuple[int, ...], labels_shape: tuple[int, ...] | None) -> Self:
-        maps = (x_shape[1:], x_shape[1:-1], x_shape[2:]) if labels_shape is None else (labels_shape[1:],)
+        maps = [x_shape[1:], x_shape[1:-1], x_shape[2:]]
+        if labels_shape is not None:
+            maps = [labels_shape[1:]]
+        elif len(x_shape) >= 4:  # An image has fewer channels than rows.
+            maps = [x_shape[1:-1] if x_shape[-1] < x_shape[1] else x_shape[2:]]
         return self.replace(maps=tuple(map(_without_ones, maps)))
 
     def rows(self, output: jax.Array, count: int) -> jax.Array:
@@ -96,8 +100,8 @@ class Segmentation(Places):
             return jnp.moveaxis(output, self.class_axis, -1)
         moved = (jnp.moveaxis(output, axis, -1) for axis in {1, output.ndim - 1})
         fitting = [logits for logits in moved if _without_ones(logits.shape[1:-1]) in self.maps]
-        if not fitting and _without_ones(output.shape[1:]) in self.maps:
-            return output[..., None]
+        if _without_ones(output.shape[1:]) in self.maps and all(logits.shape[-1] > 1 for logits in fitting):
+            fitting.append(output[..., None])
         if len(fitting) != 1:
             raise ValueError(
                 f"Cannot tell which axis of the output, of shape {output.shape}, holds the classes. Give labels with a "
@@ -175,11 +179,11 @@ def segmentation(share: float = 0.99, *, ignore: int | None = None, class_axis: 
         A goal for any call.
 
     Example:
-        >>> x, labels = np.float32([[[0.9, 0.8, 0.7, 0.6]]]), [[[1, 1, 1, 1]]]
+        >>> x, labels = np.float32([[[0.9, 0.8], [0.7, 0.6]]]), [[[1, 1], [1, 1]]]
         >>> goal = cw.goals.segmentation(0.5)
         >>> result = cw.run(cw.attacks.minimal("linf"), lambda x: x - 0.5, x, labels, goal=goal, progress=False)
         >>> result.prediction.tolist(), round(float(result.distance[0]), 2)
-        ([[[1, 1, 0, 0]]], 0.2)
+        ([[[1, 1], [0, 0]]], 0.2)
     """
     if class_axis not in (None, 1, -1):
         raise ValueError(f"class_axis must be 1, -1 or None; got {class_axis!r}.")
