@@ -11,6 +11,9 @@ os.environ.setdefault("KERAS_BACKEND", "jax")
 # The tests compile hundreds of programs and run each for milliseconds. XLA's older code generators for
 # the CPU take a third of the time to do so. With XLA_FLAGS="", the tests use the default ones.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true")
+# The hub's HTTP client overflows on a timeout of more than 24 days.
+for name in {"HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"} & os.environ.keys():
+    os.environ[name] = str(min(int(os.environ[name]), 24 * 3600))
 jax.config.update("jax_disable_most_optimizations", True)
 pytest.register_assert_rewrite("tests.known")
 

@@ -169,14 +169,14 @@ def test_a_wrong_part_is_named(build, message):
 
 
 @pytest.mark.slow
-def test_the_engine_takes_a_goal_that_is_any_margin(monkeypatch):
+def test_the_engine_takes_a_goal_that_is_any_margin():
     class OutOfTopTwo(cw.Goal):
         def margin(self, logits):
             return jnp.sort(logits.at[self.label].set(-jnp.inf))[-2] - logits[self.label]
 
-    monkeypatch.setattr("cw_jax.execution.call.Goal", OutOfTopTwo)
+    result = run(cw.attacks.l2(), known.three_classes(), X, [0], goal=OutOfTopTwo(None, None, False))
     # Both rivals must pass class 0, and their gradients are at right angles.
-    assert_close_above(run(cw.attacks.l2(), known.three_classes(), X, [0]).distance, 0.12**0.5, 0.05)
+    assert_close_above(result.distance, 0.12**0.5, 0.05)
 
 
 def test_dir_lists_exactly_the_public_names():

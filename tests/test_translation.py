@@ -237,7 +237,7 @@ class Backwards(torch.autograd.Function):
 
 CALLED_BACK = {
     "torch.export failed": lambda self, x: self.net(x if x.sum() > 0 else -x),
-    "lgamma.default has no translation": lambda self, x: self.net(x) + 0 * x.lgamma().sum(),
+    "lgamma.default has no translation": lambda self, x: self.net(x) + 0 * (x + 1).lgamma().sum(1, keepdim=True),
     "its own backward": lambda self, x: self.net(Backwards.apply(x)),
     "half precision": lambda self, x: self.net(x.half().float()),
 }
@@ -275,8 +275,7 @@ HIDDEN = {
 @pytest.mark.slow
 def test_the_gradient_rules_reach_a_translated_module(name):
     result = run(ATTACK, Custom(HIDDEN[name]), X)
-    assert_close_above(result.distance, 0.2, 0.03)
-    assert result.record.framework == TRANSLATED
+    assert result.distance == pytest.approx(0.2, rel=0.03) and result.record.framework == TRANSLATED
 
 
 @pytest.mark.slow

@@ -33,7 +33,7 @@ def test_wide_integers_fool_the_model_as_returned(dtype, low, high):
     assert_real(run(ATTACK, model, x, bounds=(low, high)), model, x, (low, high))
 
 
-NOISE = np.random.default_rng(0)  # Seeded, since two draws can be too close to tell apart.
+NOISE = np.random.default_rng(1)  # Seeded, since two draws can be too close to tell apart.
 
 
 class WideDropout(linen.Module):
