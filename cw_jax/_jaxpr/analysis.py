@@ -69,8 +69,10 @@ def same_numbers(first: Traced, second: Traced) -> bool:
     """Whether two traces captured the same constants. Those traced by the user's `jit` cannot be compared."""
 
     def same(a: Any, b: Any) -> bool:
-        if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.array_equal(a, b):
+        if a is b or is_traced((a, b)):
             return True
-        return a is b or is_traced((a, b)) or jaxprs.fingerprint(a) == jaxprs.fingerprint(b)
+        # Comparing is far quicker than hashing, but does not serve NaN or JAX's keys.
+        equal = isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.array_equal(a, b)
+        return equal or jaxprs.fingerprint(a) == jaxprs.fingerprint(b)
 
     return len(first.numbers) == len(second.numbers) and all(map(same, first.numbers, second.numbers))

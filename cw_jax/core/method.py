@@ -22,11 +22,14 @@ class Task(NamedTuple):
     """The shapes that an attack is about to run on."""
 
     example: jax.ShapeDtypeStruct
-    goal: Goal  # With no label or confidence.
     norm: Norm
     model: Classifier
     label: jax.ShapeDtypeStruct  # Of one input.
     threat: Threat
+
+    @property
+    def goal(self) -> Goal:
+        return self.threat.goal
 
     @property
     def output_shape(self) -> tuple[int, ...]:

@@ -38,7 +38,7 @@ Builder = Callable[..., Attack] | Attack
 
 RUN_SETTINGS = (*Options.__annotations__, "chunk_size")
 OPTIMIZER_WORDS = ("scale_by", "trace", "clip", "add_", "step_size")  # Enough to tell most apart.
-NEVER_AXES = ("targets", "bounds", "mask", "key", "one_hot", "weights", "start", "context")  # Unless given as a dict.
+NEVER_AXES = ("targets", "bounds", "mask", "key", "one_hot", "weights", "start")  # Unless given as a dict.
 MOST_SETTINGS = 10_000
 
 
@@ -211,9 +211,8 @@ def summarise(result: Result, rows: np.ndarray | slice = slice(None)) -> dict[st
 
 
 def _rows(result: Result) -> Iterator[dict[str, Any]]:
-    columns = {name: getattr(result, name).tolist() for name in ("label", "success", "distance", "margin")}
-    if np.ndim(result.label) > 1:
-        del columns["label"]
+    columns = {"label": result.label.tolist()} if np.ndim(result.label) == 1 else {}
+    columns |= {name: getattr(result, name).tolist() for name in ("success", "distance", "margin")}
     columns["passes_used"] = result.passes.tolist()
     for row, status in enumerate(result.status):
         yield {"input": row, "status": Status(status).name, **{name: values[row] for name, values in columns.items()}}
@@ -221,12 +220,14 @@ def _rows(result: Result) -> Iterator[dict[str, Any]]:
 
 def _choices(name: str, value: Any) -> dict[Any, Any] | None:
     """An axis of the grid, by the name that each value has in the table. None for a setting that stays fixed."""
+    if name == "context":  # It may be a dict itself.
+        return None
     # Constraints and optimizers are named tuples.
     listed = type(value) in (list, tuple, range) or (isinstance(value, np.ndarray | jax.Array) and value.ndim == 1)
     listed &= name not in NEVER_AXES
     if listed and name == "levels" and None not in list(value):
         listed = np.ndim(value) > 1 or len(np.unique(value)) == np.count_nonzero(value) == len(value)
-    if not listed and not isinstance(value, Mapping) or name == "context":
+    if not listed and not isinstance(value, Mapping):
         return None
     if len(value) == 0:
         raise ValueError(f"{name} has no values to try.")

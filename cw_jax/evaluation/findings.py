@@ -10,6 +10,7 @@ import numpy as np
 
 from cw_jax import norms
 from cw_jax.core.arguments import require_choice, require_range, require_whole_budget
+from cw_jax.core.record import Record
 from cw_jax.core.result import Result, Status
 from cw_jax.evaluation import budgets
 from cw_jax.evaluation.diagnostics import WARNING, Check, Sign
@@ -72,8 +73,11 @@ class Findings:
 
     @property
     def has_classes(self) -> bool:
-        record = next(iter(self.results.values())).record
-        return record is None or record.has_classes
+        return self._record is None or self._record.has_classes
+
+    @property
+    def _record(self) -> Record | None:
+        return next(iter(self.results.values())).record
 
     def robust_accuracy(self, norm: str, budget: float, level: float = 0.95) -> Accuracy:
         """The accuracy under attack: inputs with a known example within `budget` count as wrong.
@@ -110,7 +114,7 @@ class Findings:
         """
         shown = self.shown_budgets(require_choice("norm", norm, self.results))
         shares = {"clean": self.correct} | {budgets.as_text(budget): self.robust(norm, budget) for budget in shown}
-        classes = {label: self.labels == label for label in np.unique(self.labels) if self.has_classes}
+        classes = {label: self.labels == label for label in np.unique(self.labels)} if self.has_classes else {}
         return Table(
             {"class": self.class_name(label), "inputs": int(rows.sum())}
             | {name: float(share[rows].mean()) for name, share in shares.items()}
@@ -147,10 +151,9 @@ class Findings:
 
     def in_words(self, row: np.ndarray) -> str:
         """A label or a prediction, for any goal."""
-        record = next(iter(self.results.values())).record
         if self.has_classes:
             return self.class_name(int(row))
-        if record and record.goal == str(multilabel()):
+        if self._record and self._record.goal == str(multilabel()):
             return ", ".join(map(self.class_name, np.flatnonzero(row).tolist())) or "no tag"
         return ", ".join(f"{value:.4g}" for value in np.ravel(row)) if np.size(row) <= MOST_SHOWN else ""
 

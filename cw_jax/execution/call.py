@@ -119,9 +119,7 @@ class Call(NamedTuple):
 
         setting, example = Setting(classifier, threat, _as_key(options.get("key"))), _row_shape(x, threat.work_dtype)
         norm, label = traced_norm(norm.with_channel_axis(axis), example), _label_shape(setting, inputs)
-        method = traced_method(
-            attack.method(Task(example, threat.goal, norm, classifier, label, threat)), setting, norm, inputs
-        )
+        method = traced_method(attack.method(Task(example, norm, classifier, label, threat)), setting, norm, inputs)
         return cls(attack, model, norm, method, setting, inputs, axis, mesh, bool(options.get("history")))
 
     @classmethod

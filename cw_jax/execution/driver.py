@@ -160,7 +160,7 @@ class Driver:
             chunk = chunk._replace(rows=self.programs.advance(chunk.rows, limit))
             running = self.hosts.fetch(chunk.rows.running)[chunk.assignment.places]
             seconds = self.hosts.least(time.perf_counter() - began)
-            wanted = max(SLICE_SECONDS, min(LEAST_STEPS * seconds / steps, LEAST_STEPS * SLICE_SECONDS))
+            wanted = max(SLICE_SECONDS, LEAST_STEPS * min(seconds / steps, SLICE_SECONDS))
             steps, unsaved = int(np.clip(steps * wanted / seconds, 1, min(32 * steps, 2**20))), unsaved + seconds
             with self.lock:
                 self.bar.update(int(before - running.sum()))

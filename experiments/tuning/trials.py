@@ -49,9 +49,7 @@ class Runner:
         For `within`, these are the distances that the margins gained inside the budget point to.
         """
         call, threat = self.call, self.call.setting.threat
-        task = Task(
-            threat.example, threat.goal, call.norm, call.setting.model, jax.ShapeDtypeStruct((), np.int32), threat
-        )
+        task = Task(threat.example, call.norm, call.setting.model, jax.ShapeDtypeStruct((), np.int32), threat)
         if self.budget is None:
             methods = [cw.attacks.minimal(self.norm, passes=passes).descent(task, one) for one in settings]
             methods = [method.replace(room=ROOM, size=min(method.size, ROOM)) for method in methods]

@@ -33,8 +33,7 @@ def taps(x: jax.Array, kernel: Sequence[int], strides: Sequence[int]) -> list[ja
 def interleaved(phases: Sequence[jax.Array], gaps: Sequence[int]) -> jax.Array:
     """One array from those of its elements at each position modulo `gaps`, in row-major order."""
     for axis, gap in reversed(list(enumerate(gaps))):
-        groups = (
-            [jnp.stack(group, axis + 1) for group in itertools.batched(phases, gap, strict=True)] if gap > 1 else []
-        )
-        phases = [lax.collapse(group, axis, axis + 2) for group in groups] or phases
+        if gap > 1:
+            groups = itertools.batched(phases, gap, strict=True)
+            phases = [lax.collapse(jnp.stack(group, axis + 1), axis, axis + 2) for group in groups]
     return phases[0]

@@ -44,13 +44,15 @@ class Within(Searching):
         return Allocation.of(trials, self.steps(task), task)
 
 
-class UntilInside(Flat):
-    """A search for the closest example, which ends once that is inside the ball."""
-
+class Budgeted(Flat):
     ball: Ball
 
     def sufficient_distance(self) -> float | jax.Array:
         return self.ball.budget
+
+
+class UntilInside(Budgeted):
+    """A search for the closest example, which ends once that is inside the ball."""
 
     def step(self, problem: Problem, state: chex.ArrayTree) -> tuple[chex.ArrayTree, Probe, jax.Array]:
         state, probe, due = super().step(problem, state)
@@ -66,15 +68,10 @@ class UntilInside(Flat):
         return norms.fits(probe.distance * (2 if repaired else 1), self.ball.budget)
 
 
-class UntilFooled(Flat):
+class UntilFooled(Budgeted):
     """Counts only the successes inside the ball, and ends at the first."""
 
     is_final = is_uneven = True
-
-    ball: Ball
-
-    def sufficient_distance(self) -> float | jax.Array:
-        return self.ball.budget
 
     def step(self, problem: Problem, state: chex.ArrayTree) -> tuple[chex.ArrayTree, Probe, jax.Array]:
         state, probe, due = super().step(problem, state)

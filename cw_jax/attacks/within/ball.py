@@ -12,7 +12,7 @@ from cw_jax.core.arithmetic import ratio
 from cw_jax.core.line_search import Excess, first_sufficient
 from cw_jax.core.problem import Problem
 from cw_jax.core.threat import representable
-from cw_jax.norms import BUDGET_SLACK, Linf
+from cw_jax.norms import BUDGET_SLACK, Linf, fits
 
 HALVINGS = 9
 
@@ -29,7 +29,7 @@ class Ball(struct.PyTreeNode):
             return problem.distance(point) <= self.radius(problem)
         spacing = sizing.spacing(problem)
         levels = jnp.round(ratio(point - problem.x, spacing))
-        return problem.norm.distance(levels * spacing) <= self.radius(problem) * (1 + BUDGET_SLACK)
+        return fits(problem.norm.distance(levels * spacing), self.radius(problem))
 
     def projected(self, problem: FlatProblem, proposal: jax.Array, depth: jax.Array, noise: jax.Array) -> jax.Array:
         """The nearest change inside, in any norm but L0. It is at least exp(−depth) of the proposal."""

@@ -63,11 +63,12 @@ class TorchModel:
 
     def _in_context(self, arguments: tuple[Any, ...]) -> jax.Array:
         form = str(jax.tree.map(lambda leaf: (leaf.shape[1:], leaf.dtype), arguments))
-        model = self.with_context.setdefault(form, TorchModel(WithContext(self.module, arguments), self.translate))
+        if form not in self.with_context:
+            self.with_context[form] = TorchModel(WithContext(self.module, arguments), self.translate)
         if (tracing := tracing_context.current()).sample is not None:
             tracing = tracing._replace(sample=packed(take((tracing.sample, *tracing.context), None))[0])
         with tracing_context.during(tracing):
-            return model(packed(arguments))
+            return self.with_context[form](packed(arguments))
 
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         # JAX returns from a call before it has run, so `attack(from_torch(Net()), x)` needs the module a while longer.

@@ -57,7 +57,7 @@ def _gather(x: jax.Array, dim: int, index: jax.Array, sparse_grad: bool = False)
 
 
 def _gelu(x: jax.Array, approximate: str = "none") -> jax.Array:
-    """JAX's exact form takes erfc, which costs three times as much as PyTorch's erf."""
+    """JAX's exact form takes erfc, which on a CPU is much slower than the erf that PyTorch takes."""
     return jax.nn.gelu(x) if approximate == "tanh" else x * (0.5 + 0.5 * lax.erf(x * 0.5**0.5))
 
 
