@@ -235,6 +235,14 @@ class Backwards(torch.autograd.Function):
         return gradient
 
 
+@pytest.mark.parametrize("order", quick([1, -1], 1))
+def test_modules_that_differ_only_in_their_backward_share_no_translation(order):
+    forwards = [(Backwards.apply, "its own backward"), (lambda x: (256 * x).round() / 256, TRANSLATED)]
+    for forward, framework in forwards[::order]:
+        module = Custom(lambda self, x, forward=forward: order * self.net(forward(x)))
+        assert framework in ATTACK.stepper(module, X)._call.record().framework
+
+
 CALLED_BACK = {
     "torch.export failed": lambda self, x: self.net(x if x.sum() > 0 else -x),
     "lgamma.default has no translation": lambda self, x: self.net(x) + 0 * (x + 1).lgamma().sum(1, keepdim=True),

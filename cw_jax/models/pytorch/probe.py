@@ -88,9 +88,9 @@ def why_no_gradient(runner: Runner, sample: np.ndarray) -> str | None:
     with trial(runner.module) as run:
         try:
             inputs, logits = runner.graph(sample[None])
-            steps = _steps_between(inputs, logits)
+            steps = steps_between(inputs, logits)
             # For operators outside its core, PyTorch only warns, and leaves their part of the gradient out.
-            if steps and not any("NotImplemented" in step for step in steps):
+            if steps and not any("NotImplemented" in step.name() for step in steps):
                 with contextlib.suppress(TypeError):  # torch.cond's derivative fails while compiling is off.
                     runner.gradient(inputs, logits, np.ones(logits.shape))
                 return None
@@ -180,8 +180,8 @@ def _evaluation_mode(layers: list[torch.nn.Module]) -> Iterator[None]:
             layer.training = True
 
 
-def _steps_between(inputs: torch.Tensor, logits: torch.Tensor) -> set[str]:
-    """The names of autograd's nodes on the paths from the inputs to the logits."""
+def steps_between(inputs: torch.Tensor, logits: torch.Tensor) -> list[torch.autograd.graph.Node]:
+    """Autograd's nodes on the paths from the inputs to the logits."""
     consumers: dict[torch.autograd.graph.Node, list[torch.autograd.graph.Node]] = {}
     waiting = [logits.grad_fn] if logits.grad_fn else []
     while waiting:
@@ -191,8 +191,8 @@ def _steps_between(inputs: torch.Tensor, logits: torch.Tensor) -> set[str]:
                 if source not in consumers:
                     waiting.append(source)
                 consumers.setdefault(source, []).append(node)
-    waiting, steps = [node for node in consumers if getattr(node, "variable", None) is inputs], set()
+    waiting, steps = [node for node in consumers if getattr(node, "variable", None) is inputs], []
     while waiting:
-        steps.add((node := waiting.pop()).name())
+        steps.append(node := waiting.pop())
         waiting += consumers.pop(node, [])
     return steps

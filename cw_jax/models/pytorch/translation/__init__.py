@@ -2,7 +2,7 @@
 
 import collections
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import jax
 import numpy as np
@@ -15,7 +15,7 @@ from cw_jax.models.pytorch.translation.graph import Graph, Untranslatable
 GRAPHS_KEPT = 16
 
 # Exporting takes seconds. A module that cannot be translated has the reason in place of its graph.
-_graphs: collections.OrderedDict[str, Graph | str] = collections.OrderedDict()
+_graphs: collections.OrderedDict[Hashable, Graph | str] = collections.OrderedDict()
 _lock = threading.RLock()
 
 

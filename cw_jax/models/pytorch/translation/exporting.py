@@ -5,7 +5,7 @@ import hashlib
 import io
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from cw_jax.models.pytorch.interception import Watcher
-from cw_jax.models.pytorch.probe import trial
+from cw_jax.models.pytorch.probe import steps_between, trial
 from cw_jax.models.pytorch.runner import Runner
 from cw_jax.models.pytorch.snapshot import Snapshot
 from cw_jax.models.pytorch.translation.graph import Graph, Untranslatable, weights_of
@@ -61,15 +61,17 @@ def exported(runner: Runner, batch: np.ndarray) -> Graph:
     return Graph.of(program.graph, weights, constants)
 
 
-def signature(runner: Runner, batch: np.ndarray) -> str:
+def signature(runner: Runner, batch: np.ndarray) -> Hashable:
     """Of the operations that the module runs now. Its weights count by name, and other tensors by value."""
     inputs = runner.tensor(batch)
     digester = _Digester(weights_of(runner.module) | {"the input": inputs})
     with trial(runner.module), runner.modes(gradients=False, autocast={}), digester.watching():
         digester.describe(runner.apply(inputs))
-    # Layers with the same values may have derivatives of their own.
-    code = [type(layer).forward for layer in runner.module.modules()]
-    return repr((digester.digest.hexdigest(), code, runner, runner.device, jnp.result_type(float)))
+    # The same operations have another derivative under no_grad, or inside an autograd.Function.
+    steps: tuple[type, ...] = ()
+    with trial(runner.module), contextlib.suppress(RuntimeError):
+        steps = tuple(map(type, steps_between(*runner.graph(batch))))
+    return digester.digest.hexdigest(), steps, repr(runner), runner.device, jnp.result_type(float)
 
 
 class _Digester(Watcher):
