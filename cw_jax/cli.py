@@ -17,7 +17,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import platformdirs
 
 import cw_jax as cw
 from cw_jax.core.arguments import require_budget
@@ -41,9 +40,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="cw_jax.spell")
     arguments = _parser().parse_args(argv)
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(platformdirs.user_cache_path("cw_jax") / "programs"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _print_line("warning", str(message))

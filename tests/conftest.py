@@ -11,6 +11,8 @@ os.environ.setdefault("KERAS_BACKEND", "jax")
 # The tests compile hundreds of programs and run each for milliseconds. XLA's older code generators for
 # the CPU take a third of the time to do so. With XLA_FLAGS="", the tests use the default ones.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true")
+# Some tests patch the package, which its cache of programs cannot see.
+os.environ.setdefault("CW_JAX_CACHE_MB", "0")
 # The hub's HTTP client overflows on a timeout of more than 24 days.
 for name in {"HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"} & os.environ.keys():
     os.environ[name] = str(min(int(os.environ[name]), 24 * 3600))

@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 import cw_jax as cw
-from cw_jax._jaxpr import cpu
+from cw_jax._jaxpr import cpu, replacing
 from tests.known import quick
 
 pytestmark = pytest.mark.core
@@ -156,10 +156,10 @@ def pooling(size):
 )
 def test_each_rewrite_fires_inside_an_attack(module, form, layer, channels, kernel):
     module, weights = importlib.import_module(f"cw_jax._jaxpr.cpu.{module}"), np.ones(kernel, np.float32)
-    cpu._jitted.cache_clear()
+    replacing._jitted.cache_clear()
     with mock.patch.object(module, form, wraps=getattr(module, form)) as rewrite:
         x = np.zeros((1, 17, 17, channels), np.float32)
         stepper = cw.baselines.igs().stepper(lambda x: layer(x, weights)[:, 0, :2, 0], x)
         jax.eval_shape(stepper.step, jax.eval_shape(stepper.init))
-    cpu._jitted.cache_clear()
+    replacing._jitted.cache_clear()
     assert rewrite.called

@@ -90,7 +90,7 @@ def test_a_direct_call_inside_a_transformation_that_does_not_reach_it():
 
 @pytest.mark.slow
 def test_old_programs_are_let_go(monkeypatch):
-    monkeypatch.setattr(programs, "_jitted", functools.lru_cache(4)(programs._jitted.__wrapped__))
+    monkeypatch.setattr(programs, "_compiled", functools.lru_cache(4)(programs._compiled.__wrapped__))
     model, alive = two_classes(), []
     for norm in ("l2", "l1", "linf"):
         cw.attacks.minimal(norm, passes=11)(model, X)

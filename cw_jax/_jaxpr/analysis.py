@@ -12,6 +12,7 @@ from cw_jax._jaxpr import jaxprs, marks, primitives
 from cw_jax._jaxpr.context import is_traced
 from cw_jax._jaxpr.tracing import Traced
 
+KEPT_OF_THE_REST = 0.2  # Fitted to XLA's plans for an H100, on seven architectures.
 # What a plain ReLU net is made of.
 PLAIN = {
     *primitives.PRODUCTS,
@@ -53,16 +54,33 @@ def uses_argument(model: Traced, index: int) -> bool:
 def activation_sizes(model: Traced) -> list[int]:
     """The number of values in each intermediate array, leaving out reshaped weights."""
     arrays = [model.arguments[0], *(output for part in _on_input(model) for output in part.outvars)]
-    return [math.prod(getattr(array.aval, "shape", ())) for array in arrays]
+    return list(map(_size, arrays))
+
+
+def kept_for_gradient(model: Traced) -> int:
+    """About how many values a backward pass holds. XLA keeps what products give, and recomputes the rest."""
+
+    def kept(equation: JaxprEqn) -> float:
+        inner = sum(kept(part) for jaxpr in jaxprs.nested(equation) for part in jaxpr.eqns)
+        share = 1 if equation.primitive in primitives.PRODUCTS else KEPT_OF_THE_REST
+        return inner * equation.params.get("length", 1) or share * sum(map(_size, equation.outvars))
+
+    return math.ceil(sum(map(kept, _outermost_on_input(model))))
+
+
+def _size(variable: Any) -> int:
+    return math.prod(getattr(variable.aval, "shape", ()))
 
 
 def _on_input(model: Traced) -> Iterator[JaxprEqn]:
     """The equations that depend on the input, with all those inside them."""
+    return (part for equation in _outermost_on_input(model) for part in jaxprs.within(equation))
+
+
+def _outermost_on_input(model: Traced) -> Iterator[JaxprEqn]:
     jaxpr = model.program.jaxpr
     dependent = jaxprs.dependents(jaxpr, model.arguments[0])
-    for equation in jaxpr.eqns:
-        if any(id(atom) in dependent for atom in equation.invars):
-            yield from jaxprs.within(equation)
+    return (equation for equation in jaxpr.eqns if any(id(atom) in dependent for atom in equation.invars))
 
 
 def same_numbers(first: Traced, second: Traced) -> bool:

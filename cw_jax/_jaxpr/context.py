@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from typing import Any
 
 import jax
 from jax.extend.core import get_opaque_trace_state
@@ -18,6 +19,12 @@ THREAD_LOCAL = (
 
 def is_traced(tree: object) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def type_of(leaf: Any) -> tuple[Any, ...]:
+    """Of an array, a number, or a stand-in for one."""
+    kind = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
+    return kind.shape, kind.dtype, kind.weak_type
 
 
 def trace_state() -> object:
@@ -54,6 +61,11 @@ def settings_for_threads() -> Callable[[], object]:
     """A function that gives another thread the settings of this one."""
     settings = [(context, context.value) for context in THREAD_LOCAL]
     return lambda: [context(value).__enter__() for context, value in settings]
+
+
+def settings() -> str:
+    """All of JAX's, as this thread sees them."""
+    return repr(sorted(jax.config.values.items()))
 
 
 def compiler_options(platform: str) -> dict[str, int | bool]:

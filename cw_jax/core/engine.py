@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from cw_jax import norms
-from cw_jax._jaxpr import cpu
+from cw_jax._jaxpr import accelerator, cpu
 from cw_jax.core import history
 from cw_jax.core.arithmetic import select, take
 from cw_jax.core.clean import Clean
@@ -32,6 +32,8 @@ class Job(struct.PyTreeNode):
     method: Method
     lanes: Lanes = struct.field(pytree_node=False)
     keeps_history: bool = struct.field(pytree_node=False)
+    # Steps with no decision between them. For each branch or loop condition, a GPU waits for the host.
+    burst: int = struct.field(pytree_node=False, default=1)
 
     def problem(self, row: Row) -> Problem:
         return Problem(self.setting, self.norm, row.clean, row.passes, lanes=self.lanes)
@@ -81,13 +83,20 @@ def initialize(job: Job, rows: Row, count: jax.Array, slots: int) -> Row:
 
 
 def advance(job: Job, rows: Row, steps: jax.Array, slots: int) -> Row:
-    """Run at most `steps` steps, or until every row has finished."""
+    """Run `steps` steps, rounded up to whole bursts, or until every row has finished."""
+
+    def step(_: object, block: Row) -> Row:
+        if job.setting.platform == "cpu":
+            return cpu.tuned(lambda: _step(job, block))
+        return accelerator.tuned(lambda: _step(job, block), job.setting.platform)
+
+    def burst(carry: tuple[Row, jax.Array]) -> tuple[Row, jax.Array]:
+        block, left = carry
+        return step(0, block) if job.burst == 1 else jax.lax.fori_loop(0, job.burst, step, block), left - job.burst
 
     def run_block(block: Row, left: jax.Array, refill_at: jax.Array | int) -> tuple[Row, jax.Array]:
         return jax.lax.while_loop(
-            lambda carry: (carry[0].running.sum() > refill_at) & (carry[1] > 0),
-            lambda carry: (cpu.tuned(lambda: _step(job, carry[0])), carry[1] - 1),
-            (block, left),
+            lambda carry: (carry[0].running.sum() > refill_at) & (carry[1] > 0), burst, (block, left)
         )
 
     def refill_and_run(carry: tuple[Row, jax.Array]) -> tuple[Row, jax.Array]:
@@ -121,7 +130,10 @@ def _step(job: Job, block: Row) -> Row:
         return select(due, state, row.state), row.running & ~(due & over)
 
     block, due = jax.vmap(step, axis_name=SLOTS)(block)
-    state, running = jax.lax.cond(
-        due.any(), lambda: jax.vmap(next_round)(block, due), lambda: (block.state, block.running)
-    )
+    if job.burst > 1:
+        state, running = jax.vmap(next_round)(block, due)
+    else:
+        state, running = jax.lax.cond(
+            due.any(), lambda: jax.vmap(next_round)(block, due), lambda: (block.state, block.running)
+        )
     return block._replace(state=state, running=running)

@@ -25,14 +25,32 @@ class Excess(NamedTuple):
         return (self.margin >= 0) & (self.least >= 0) | (self.most >= 0)
 
 
-def first_sufficient(path: Path, excess: Callable[[jax.Array], Excess], norm: Norm, dtype: jnp.dtype) -> jax.Array:
-    """The first point of the path that is large enough."""
+def largest_share(
+    holds: Callable[[jax.Array], jax.Array], halvings: int, dtype: jnp.dtype, at_once: int = 1
+) -> jax.Array:
+    """By bisection from 0 to 1, or by grids that each do `at_once` halvings. It is 0 if none is found."""
 
     def halve(_: int, bracket: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         start, width = bracket[0], bracket[1] / 2
-        return jnp.where(excess(path(start + width)).enough, start, start + width), width
+        return jnp.where(holds(start + width), start + width, start), width
 
-    start, width = jax.lax.fori_loop(0, norm.halvings, halve, (jnp.zeros((), dtype), jnp.ones((), dtype)))
+    start = jnp.zeros((), dtype)
+    if at_once == 1:
+        return jax.lax.fori_loop(0, halvings, halve, (start, jnp.ones((), dtype)))[0]
+    for done in range(0, halvings, at_once):
+        count = min(at_once, halvings - done)
+        width, places = 2.0 ** -(done + count), jnp.arange(2**count, dtype=dtype)
+        failing = (places > 0) & ~jax.vmap(holds)(start + width * places)
+        start += width * (jnp.min(places, where=failing, initial=len(places)) - 1)
+    return start
+
+
+def first_sufficient(
+    path: Path, excess: Callable[[jax.Array], Excess], norm: Norm, dtype: jnp.dtype, at_once: int = 1
+) -> jax.Array:
+    """The first point of the path that is large enough."""
+    start = largest_share(lambda share: ~excess(path(share)).enough, norm.halvings, dtype, at_once)
+    width = 2.0**-norm.halvings
     small, large = path(start), path(start + width)
     margin, least, most = map(_share_beyond_zero, excess(small), excess(large))
     return large + (small - large) * jnp.maximum(jnp.minimum(margin, least), most)

@@ -117,7 +117,8 @@ class Call(NamedTuple):
         output = jax.ShapeDtypeStruct(classifier.single.output.logits.shape[1:], threat.work_dtype)
         threat = threat.replace(goal=goal.fitted(output, _row_shape(inputs.label)))
 
-        setting, example = Setting(classifier, threat, _as_key(options.get("key"))), _row_shape(x, threat.work_dtype)
+        setting = Setting(classifier, threat, _as_key(options.get("key")), first_device(mesh).platform)
+        example = _row_shape(x, threat.work_dtype)
         norm, label = traced_norm(norm.with_channel_axis(axis), example), _label_shape(setting, inputs)
         method = traced_method(attack.method(Task(example, norm, classifier, label, threat)), setting, norm, inputs)
         return cls(attack, model, norm, method, setting, inputs, axis, mesh, bool(options.get("history")))
@@ -136,8 +137,8 @@ class Call(NamedTuple):
         x, start = jax.tree.map(lambda rows: rows.astype(self.setting.threat.work_dtype), (inputs.x, inputs.start))
         return inputs.replace(x=x, start=start)
 
-    def job(self, lanes: Lanes) -> Job:
-        return Job(self.setting, self.norm, self.method, lanes, self.keeps_history)
+    def job(self, lanes: Lanes, burst: int = 1) -> Job:
+        return Job(self.setting, self.norm, self.method, lanes, self.keeps_history, burst)
 
     def judge(self, slots: int) -> Judge:
         classifier, threat = self.setting.model, self.setting.threat

@@ -9,14 +9,20 @@ import numpy as np
 from cw_jax.core.arithmetic import power_of_two
 from cw_jax.core.lanes import Lanes
 from cw_jax.execution.call import Call
-from cw_jax.execution.layout import Layout, arranged, best_lanes, first_device
+from cw_jax.execution.layout import Layout, arranged, best_lanes
 from cw_jax.execution.memory import TOO_LARGE
+from cw_jax.models.classifier import Classifier
 
 BLOCKS_PER_CHUNK = 32  # Inputs waiting for a slot keep the slots busy while quick inputs finish.
 NARROWING = 4
 WIDENING = 4  # For a lone stream on several cores. XLA's own threads gain only on larger batches.
 CHUNK_VALUES = 2**24  # But no more of them than this many input values, over all lanes.
 CPU_CHUNK_VALUES = 2**22
+FEW_INPUTS = 32  # On a CPU, all counts up to this share their programs.
+FEW_SLOTS = 8  # They get this many times fewer slots, as do small counts on an accelerator, up to `MOST_SPARE_SLOTS`.
+MOST_SPARE_SLOTS = 16
+BURST = 8
+SHORT_STEP_VALUES = 2**27  # In all lanes. Beside a longer step, a wait for the host costs less than a burst's idle end.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,13 +33,14 @@ class Chunking:
     lanes: Lanes
     blocks: int
     workers: int
+    burst: int = 1
 
     @classmethod
     def fit(cls, call: Call, limit: int | None = None, *, whole: bool = False) -> "Chunking":
         """With at most `limit` inputs in one core or device, or else with the `whole` call in one chunk."""
         model, count, lanes = call.setting.model, len(call.inputs.x), call.method.lanes()
         mesh = call.mesh and arranged(call.mesh, count, lanes if call.method.maps_lanes else 1)
-        layout, on_cpu = Layout(1, mesh), first_device(mesh).platform == "cpu"
+        layout, on_cpu = Layout(1, mesh), call.setting.platform == "cpu"
         capacity, own_lanes = best_lanes(model, mesh), math.ceil(lanes / layout.devices_per_input)
         grouping, most_slots = Lanes(min(capacity, own_lanes), layout.devices_per_input), max(1, capacity // own_lanes)
         most_blocks = BLOCKS_PER_CHUNK
@@ -44,21 +51,32 @@ class Chunking:
         if whole:
             most_slots *= WIDENING if on_cpu and mesh is None and cores() > 1 and not model.calls_back else 1
             slots = math.ceil((share := math.ceil(count / layout.shards)) / math.ceil(share / most_slots))
-            return cls(Layout(slots, mesh), grouping, math.ceil(share / slots), 1)
+            return cls(
+                Layout(slots, mesh), grouping, math.ceil(share / slots), 1, burst(model, slots * own_lanes, on_cpu)
+            )
 
         # XLA gains little from threads within one small convolution, so each core gets inputs of its own.
         # A model that runs in a callback, as PyTorch's do, has its own threads.
         workers = cores() if on_cpu and mesh is None and not model.calls_back else 1
         share = power_of_two(count / layout.shards / workers)
-        slots = min(most_slots, share, limit or share)
+        # Programs take longer to compile than a few inputs to attack, so small counts all get one size.
+        few = max(1, most_slots // FEW_SLOTS)
+        if model.calls_back:  # The user's own code would run on the padding.
+            slots = share
+        elif on_cpu:
+            slots = few if count <= max(FEW_INPUTS, layout.shards * workers * most_slots) else most_slots
+        else:
+            slots = max(share, min(few, MOST_SPARE_SLOTS))
+        slots = min(most_slots, slots, limit or slots)
         values = slots * lanes * call.setting.threat.low.size
         # On a CPU, small empty blocks cost nothing, and one size serves every input count with the same programs.
         is_free = on_cpu and most_blocks * values <= CPU_CHUNK_VALUES
         blocks = most_blocks if is_free else min(most_blocks, power_of_two(share / slots))
         blocks = min(blocks, (CPU_CHUNK_VALUES if on_cpu else CHUNK_VALUES) // values)
         # A lone slot is never idle, and with slots to spare no input waits. One block compiles faster.
-        blocks = 1 if slots == 1 or most_slots > share else blocks if limit is None else min(blocks, limit // slots)
-        return cls(Layout(slots, mesh), grouping, max(1, blocks), workers)
+        is_small = slots < min(most_slots, limit or most_slots) or most_slots > share
+        blocks = 1 if slots == 1 or is_small else blocks if limit is None else min(blocks, limit // slots)
+        return cls(Layout(slots, mesh), grouping, max(1, blocks), workers, burst(model, slots * own_lanes, on_cpu))
 
     @property
     def size(self) -> int:
@@ -79,6 +97,11 @@ class Chunking:
         if lanes.capacity == self.blocks == self.workers == 1:
             raise MemoryError(TOO_LARGE)
         return Chunking(layout, Lanes(math.ceil(lanes.capacity / 2), lanes.devices), 1, 1)
+
+
+def burst(model: Classifier, lanes: int, on_cpu: bool) -> int:
+    """How many steps to take for each wait for the host."""
+    return 1 if on_cpu or model.calls_back or lanes * model.kept_for_gradient > SHORT_STEP_VALUES else BURST
 
 
 def cores() -> int:

@@ -80,8 +80,8 @@ class Driver:
     def __init__(self, buffer: ResultBuffer, chunking: Chunking, bar: tqdm, strict: bool) -> None:
         self.buffer, self.chunking, self.bar, self.strict = buffer, chunking, bar, strict
         self.call, self.layout, self.hosts = buffer.call, chunking.layout, Hosts(chunking.layout.mesh)
-        job, judge = self.hosts.replicate((self.call.job(chunking.lanes), self.call.judge(self.layout.slots)))
-        self.programs = Programs(job, judge, self.layout, reuse_memory=True)
+        shared = self.call.job(chunking.lanes, chunking.burst), self.call.judge(self.layout.slots)
+        self.programs = Programs(*self.hosts.replicate(shared), self.layout, reuse_memory=True)
         self.stop, self.lock, self.unrepeatable = threading.Event(), threading.Lock(), False
 
     def attack_missing_rows(self) -> None:
@@ -125,6 +125,9 @@ class Driver:
     def _check(self, chunk: Chunk) -> None:
         """A verdict on the first clean inputs finds a bad model before any search."""
         count = min(len(chunk.indices), max(FIRST_INPUTS, self.layout.slots))
+        if self.call.keeps_history:  # With one, the rows suit the program that judges them at the end.
+            blank = self.call.blank(len(chunk.assignment.sources)).history.distance  # type: ignore[union-attr]
+            chunk = chunk._replace(rows=chunk.rows._replace(history=self.hosts.shard(blank)))
         faults = set(self._verdict(chunk, count)[1].tolist())
         self.unrepeatable = Fault.UNREPEATABLE in faults
         if self.strict:

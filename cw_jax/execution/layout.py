@@ -18,7 +18,10 @@ CPU_CACHE_VALUES = 100_000  # The largest activation of all lanes together shoul
 CPU_MOST_LANES = 64
 CPU_LANES_FOR_WEIGHTS = 4  # If the weights outweigh the activations, this many lanes share each reading of them.
 ACCELERATOR_BYTES = 2**34  # Assumed of a device that does not say.
-BYTES_PER_ACTIVATION = 16  # A float32 value and its gradient, in half of the memory.
+USABLE_MEMORY = 0.75  # The rest is for weights, waiting inputs and the workspace of convolutions.
+LIVE_LAYERS = 2  # Of the largest size, for the gradient on its way back.
+SEARCH_COPIES = 36  # Of the input, in a method's state and its arithmetic.
+HOSTED_BYTES_PER_ACTIVATION = 16  # PyTorch keeps every value. This is one and its gradient, in half of the memory.
 ACCELERATOR_MOST_LANES = 2048
 BLACK_BOX_VALUES, BLACK_BOX_MOST_LANES = 2**21, 1024  # Its cost for each call is high, so it gets large batches.
 HOSTED_VALUES, HOSTED_LANES = 2**25, (4, 128)  # In all layers of a batch that PyTorch runs on a CPU.
@@ -69,8 +72,15 @@ def best_lanes(model: Classifier, mesh: AnyMesh | None) -> int:
         count = max(count, min(model.weights // largest, CPU_LANES_FOR_WEIGHTS))
     else:
         memory = (device.memory_stats() or {}).get("bytes_limit", ACCELERATOR_BYTES)
-        count = min(memory // BYTES_PER_ACTIVATION // sum(model.activations), ACCELERATOR_MOST_LANES)
+        count = min(int(USABLE_MEMORY * memory) // lane_bytes(model), ACCELERATOR_MOST_LANES)
     return 1 << max(count, 1).bit_length() - 1
+
+
+def lane_bytes(model: Classifier) -> int:
+    """The memory that one lane takes on an accelerator, or up to twice that."""
+    sizes = model.activations
+    values = model.kept_for_gradient + LIVE_LAYERS * max(sizes) + SEARCH_COPIES * sizes[0]
+    return values * max(model.single.argument_shapes[0].dtype.itemsize, 4)
 
 
 def _hosted_lanes(device: str, activations: int) -> int:
@@ -80,7 +90,7 @@ def _hosted_lanes(device: str, activations: int) -> int:
     if not device.startswith("cuda"):
         return int(np.clip(HOSTED_VALUES // max(activations, 1), *HOSTED_LANES))
     memory = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-    return min(memory // BYTES_PER_ACTIVATION // max(activations, 1), ACCELERATOR_MOST_LANES)
+    return min(memory // HOSTED_BYTES_PER_ACTIVATION // max(activations, 1), ACCELERATOR_MOST_LANES)
 
 
 def first_device(mesh: AnyMesh | None) -> "jax.Device":  # type: ignore[name-defined]

@@ -4,21 +4,21 @@ Each takes what all rows share, the rows, and one number for each shard.
 """
 
 import functools
-import threading
+import operator
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import chex
 import jax
-import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from cw_jax._jaxpr import context, explicit_sharding
 from cw_jax.core import engine, verdict
 from cw_jax.core.result import Result
 from cw_jax.core.rows import Row
 from cw_jax.core.threat import Inputs
+from cw_jax.execution.compiling import Placement, Program
 from cw_jax.execution.layout import INPUTS, Layout, first_device
 
 # A program holds about 500 memory mappings, and Linux kills a process that asks for more than 65,530.
@@ -35,7 +35,7 @@ class Programs(NamedTuple):
         return self._clean_pass(inputs, counts)()
 
     def initialize(self, rows: Row, counts: chex.Array) -> Row:
-        return bound(engine.initialize, self.layout, self.job, rows, counts)()._replace(clean=rows.clean)
+        return self._initialize(rows, counts)()._replace(clean=rows.clean)
 
     def advance(self, rows: Row, steps: chex.Array) -> Row:
         return self._advance(rows, steps)()
@@ -44,39 +44,26 @@ class Programs(NamedTuple):
         return self._finish(rows, counts)()
 
     def prepare(self, inputs: Inputs, counts: chex.Array) -> None:
-        """Compile every program for arguments like these. XLA works on one while Python traces the next."""
-        args = (self.job, self.judge, inputs)
-        if context.jit_is_disabled() or (done := _prepared(self.layout, _signature(args))).is_set():
-            return
-        # The rows' sharding must be spelt as JAX will spell it, or the programs would compile again.
-        homes = [leaf.sharding for leaf in jax.tree.leaves(args) if getattr(leaf, "committed", False)]
-        if self.layout.mesh is not None:
-            homes = [
-                NamedSharding(self.layout.mesh, PartitionSpec(INPUTS) if self.layout.shards > 1 else PartitionSpec())
-            ]
-        elif any(isinstance(home, NamedSharding) for home in homes):
+        """Compile or load every program for arguments like these. XLA works on one while Python traces the next."""
+        if not isinstance((first := self._clean_pass(inputs, counts)).func, Program):
             return
 
-        def output(program: Any) -> Any:
-            shapes = program.func.eval_shape(*program.args)
-            return jax.tree.map(lambda shape: shape.update(sharding=homes[0] if homes else None), shapes)
+        def in_turn() -> Iterator[Callable[[], object]]:
+            yield first.func.prepare(*first.args)  # type: ignore[attr-defined]
+            second: Any = self._initialize(rows := first.func.output, counts)  # type: ignore[attr-defined]
+            yield second.func.prepare(*second.args)
+            started = second.func.output._replace(clean=rows.clean)
+            for later in (self._advance(started, counts), self._finish(started, counts)):
+                yield later.func.prepare(*later.args)  # type: ignore[attr-defined]
 
-        def lowered(program: Any) -> jax.stages.Lowered:
-            return program.func.lower(*program.args)
-
-        def in_turn() -> Iterator[functools.partial[Any]]:
-            yield (first := self._clean_pass(inputs, counts))
-            second = bound(engine.initialize, self.layout, self.job, rows := output(first), counts)
-            yield self._advance(started := output(second)._replace(clean=rows.clean), counts)
-            yield second
-            yield self._finish(started, counts)
-
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(jax.stages.Lowered.compile, map(lowered, in_turn())))
-        done.set()
+        with ThreadPoolExecutor(initializer=context.settings_for_threads()) as pool:
+            list(pool.map(operator.call, in_turn()))
 
     def _clean_pass(self, inputs: Inputs, counts: chex.Array) -> functools.partial[Any]:
         return bound(engine.clean_pass, self.layout, self.job.setting, inputs, counts)
+
+    def _initialize(self, rows: Row, counts: chex.Array) -> functools.partial[Any]:
+        return bound(engine.initialize, self.layout, self.job, rows, counts)
 
     def _advance(self, rows: Row, steps: chex.Array) -> functools.partial[Any]:
         return bound(engine.advance, self.layout, self.job, rows, steps, donate=self.reuse_memory)
@@ -89,30 +76,41 @@ def bound(
     function: Callable[..., Any], layout: Layout, *args: chex.ArrayTree, donate: bool = False
 ) -> functools.partial[Any]:
     """`function(shared, rows, number, slots)` as a compiled program, ready to call on these arguments."""
+    leaves, structure = jax.tree.flatten(args)
+    is_traced = context.under_trace() or context.is_traced(leaves)
     # Only the outermost jit may take compiler options.
-    options = {} if context.under_trace() else context.compiler_options(first_device(layout.mesh).platform)
-    return functools.partial(_jitted(function, layout, tuple(options.items()), donate, _signature(args)), *args)
+    options = () if is_traced else tuple(context.compiler_options(first_device(layout.mesh).platform).items())
+    placement = None if is_traced or context.jit_is_disabled() else _placement(layout, leaves)
+    signature = structure, tuple(map(context.type_of, leaves)), placement and context.settings()
+    return functools.partial(_compiled(function, layout, options, donate, placement, signature), *args)
 
 
 def forget() -> None:
-    """Drop every compiled program."""
-    _prepared.cache_clear()
-    _jitted.cache_clear()
+    """Drop every compiled program from memory."""
+    _compiled.cache_clear()
 
 
-def _signature(args: chex.ArrayTree) -> Hashable:
-    leaves, structure = jax.tree.flatten(args)
-    return structure, tuple(map(np.shape, leaves))
-
-
-@functools.lru_cache(maxsize=PROGRAMS_KEPT // 4)
-def _prepared(layout: Layout, signature: Hashable) -> threading.Event:
-    return threading.Event()
+def _placement(layout: Layout, leaves: list[Any]) -> Placement | None:
+    """None leaves it to JAX, as for weights that the user has spread over a mesh."""
+    if not jax.sharding.get_abstract_mesh().empty:
+        return None
+    if isinstance(mesh := layout.mesh, Mesh):
+        return Placement(NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec(INPUTS)))
+    homes = {leaf.sharding for leaf in leaves if getattr(leaf, "committed", False)}
+    if mesh is not None or len(homes) > 1 or not all(isinstance(home, SingleDeviceSharding) for home in homes):
+        return None
+    home = homes.pop() if homes else SingleDeviceSharding(first_device(None))
+    return Placement(home, home)
 
 
 @functools.lru_cache(maxsize=PROGRAMS_KEPT)
-def _jitted(
-    function: Callable[..., Any], layout: Layout, options: tuple[Any, ...], donate: bool, signature: Hashable
+def _compiled(
+    function: Callable[..., Any],
+    layout: Layout,
+    options: tuple[Any, ...],
+    donate: bool,
+    placement: Placement | None,
+    signature: Hashable,
 ) -> Callable[..., Any]:
     """A new function for each signature, so that dropping it from this cache frees its program."""
 
@@ -129,4 +127,8 @@ def _jitted(
         return explicit_sharding.on_mesh(mapped, layout.mesh, *args)
 
     on_mesh.__name__ = function.__name__
-    return jax.jit(on_mesh, compiler_options=dict(options) or None, donate_argnums=(1,) if donate else ())
+    jit = functools.partial(jax.jit, compiler_options=dict(options) or None, donate_argnums=(1,) if donate else ())
+    if placement is None:
+        return jit(on_mesh)
+    identity = function, layout.slots, options, donate, context.settings()
+    return Program(jit(on_mesh, keep_unused=True, out_shardings=placement.rows), placement, identity)

@@ -89,6 +89,11 @@ class Classifier(struct.PyTreeNode):
         return [size * self.draws.per_pass for size in analysis.activation_sizes(self.single)]
 
     @property
+    def kept_for_gradient(self) -> int:
+        """About how many values one pass holds at a time."""
+        return analysis.kept_for_gradient(self.single) * self.draws.per_pass
+
+    @property
     def weights(self) -> int:
         return sum(map(np.size, self.single.numbers))
 

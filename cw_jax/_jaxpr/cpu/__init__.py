@@ -6,18 +6,17 @@ pass of a plain Flax model over ten times slower than PyTorch's. `tuned` swaps t
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, Primitive, primitives
+from jax.extend.core import primitives
 
 from cw_jax._jaxpr import jaxprs
 from cw_jax._jaxpr.cpu import channels_last
 from cw_jax._jaxpr.cpu.convolution import convolution
 from cw_jax._jaxpr.cpu.pooling import max_pool_gradient
 from cw_jax._jaxpr.cpu.storing import joined_gradients
+from cw_jax._jaxpr.replacing import called, replaced
 
-REPLACEMENTS_KEPT = 512
 FASTEST_TO_RUN = {
     primitives.conv_general_dilated_p: convolution,
     primitives.select_and_scatter_add_p: max_pool_gradient,
@@ -37,28 +36,12 @@ def tuned[Output](function: Callable[[], Output], *, hot: bool = True) -> Output
     moved = plain
     if hot and any(map(channels_last.is_channels_first, jaxprs.equations(plain))):
         moved = jax.make_jaxpr(lambda: channels_last.evaluate(plain, []))()
-    fast = jaxprs.edited(moved, functools.partial(_replace, FASTEST_TO_RUN if hot else FASTEST_TO_COMPILE))
-
-    def call(jaxpr: Any, consts: list[Any]) -> list[Any]:
-        return jax.core.eval_jaxpr(jaxprs.opened(jaxpr), consts)
-
+    fast = replaced(moved, FASTEST_TO_RUN if hot else FASTEST_TO_COMPILE)
     if fast is plain:
-        return jax.tree.structure(output).unflatten(call(plain, plain.consts))
+        return jax.tree.structure(output).unflatten(called(plain, plain.consts))
     if hot:
-        fast = jaxprs.edited(fast, functools.partial(_replace, {primitives.add_jaxvals_p: joined_gradients}))
-    values = jax.lax.platform_dependent(cpu=lambda: call(fast, moved.consts), default=lambda: call(plain, plain.consts))
+        fast = replaced(fast, {primitives.add_jaxvals_p: joined_gradients})
+    values = jax.lax.platform_dependent(
+        cpu=lambda: called(fast, moved.consts), default=lambda: called(plain, plain.consts)
+    )
     return jax.tree.structure(output).unflatten(values)
-
-
-def _replace(replacements: dict[Primitive, Any], equation: JaxprEqn) -> JaxprEqn:
-    if equation.primitive not in replacements:
-        return equation
-    shapes = tuple(jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in equation.invars)
-    replacement = _jitted(replacements[equation.primitive], tuple(equation.params.items()))
-    (call,) = jax.make_jaxpr(replacement)(*shapes).eqns
-    return call.replace(invars=equation.invars, outvars=equation.outvars)
-
-
-@functools.lru_cache(maxsize=REPLACEMENTS_KEPT)
-def _jitted(function: Callable[..., jax.Array], params: tuple[tuple[str, Any], ...]) -> Callable[..., jax.Array]:
-    return jax.jit(functools.partial(function, **dict(params)))

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +17,9 @@ from cw_jax._jaxpr.cpu.windows import interleaved, offsets, shifted
 LARGEST_WINDOW = 16  # Each position of the window is unrolled.
 
 
-def max_pool_gradient(cotangent: jax.Array, x: jax.Array, **params: Any) -> jax.Array:
+def max_pool_gradient(
+    cotangent: jax.Array, x: jax.Array, store: Callable[..., Any] = stored, **params: Any
+) -> jax.Array:
     """`select_and_scatter_add`: send each window's cotangent to its first maximum."""
     window, strides, padding = params["window_dimensions"], params["window_strides"], params["padding"]
     if params["select_prim"] is not lax.ge_p or math.prod(window) > LARGEST_WINDOW:
@@ -28,13 +30,15 @@ def max_pool_gradient(cotangent: jax.Array, x: jax.Array, **params: Any) -> jax.
     winner = jnp.full(largest.shape, len(candidates) - 1, x.dtype)
     for position in reversed(range(len(candidates) - 1)):
         winner = jnp.where(candidates[position] == largest, position, winner)
-    spread = _spread_tiles if window == strides else _spread_overlapping
-    gradient = spread(cotangent, winner, window, strides)
+    if window == strides:
+        gradient = _spread_tiles(cotangent, winner, window)
+    else:
+        gradient = _spread_overlapping(cotangent, store(winner), window, strides)
     edges = [(-low, size + low - got, 0) for (low, _), size, got in zip(padding, x.shape, gradient.shape, strict=True)]
     return lax.pad(gradient, np.zeros((), x.dtype), edges)
 
 
-def _spread_tiles(cotangent: jax.Array, winner: jax.Array, window: Sequence[int], _: Sequence[int]) -> jax.Array:
+def _spread_tiles(cotangent: jax.Array, winner: jax.Array, window: Sequence[int]) -> jax.Array:
     within = tuple(range(1, 2 * len(window), 2))
     positions = jnp.arange(math.prod(window), dtype=winner.dtype).reshape([n for width in window for n in (1, width)])
     tiles = jnp.where(jnp.expand_dims(winner, within) == positions, jnp.expand_dims(cotangent, within), 0)
@@ -45,7 +49,7 @@ def _spread_overlapping(
     cotangent: jax.Array, winner: jax.Array, window: Sequence[int], strides: Sequence[int]
 ) -> jax.Array:
     """Inputs at the same position modulo the strides lie at the same places in their windows."""
-    winner, reach = stored(winner), [(width - 1) // stride for width, stride in zip(window, strides, strict=True)]
+    reach = [(width - 1) // stride for width, stride in zip(window, strides, strict=True)]
     zeros = jnp.zeros(np.add(winner.shape, reach), cotangent.dtype)
     phases = dict.fromkeys(offsets(strides), zeros)
     for position, offset in enumerate(offsets(window)):

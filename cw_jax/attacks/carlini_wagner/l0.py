@@ -68,8 +68,7 @@ class FreezingPixels(Plan):
         changed = _l0(problem).changed(delta)
         retry = solved & ~won & ~stage.retry | stage.second_chain
         importance = jnp.where(changed, self._importance(incumbent, delta, _l0(problem), retry), -jnp.inf)
-        order = jnp.argsort(-importance.ravel())
-        free = jnp.zeros(order.size, bool).at[order].set(jnp.arange(order.size) < kept).reshape(changed.shape)
+        free = _first(-importance.ravel(), kept.astype(jnp.int32)).reshape(changed.shape)
         return Pixels(free | ~solved, share, incumbent.distance, retry, stage.second_chain), incumbent.distance <= 1
 
     def _importance(self, incumbent: Incumbent, delta: jax.Array, norm: norms.L0, retry: jax.Array) -> jax.Array:
@@ -80,6 +79,12 @@ class FreezingPixels(Plan):
         if self.ranking != "both":
             return margin_bought if self.ranking == "paper" else size
         return jnp.where(retry, margin_bought, norm.per_pixel(delta**2))
+
+
+def _first(values: jax.Array, count: jax.Array) -> jax.Array:
+    """Which `count` values a stable sort puts first. Undoing the sort would take a scatter, which is slow on a TPU."""
+    last = jnp.argsort(values)[jnp.clip(count - 1, 0, len(values) - 1)]
+    return (count > 0) & ((values < values[last]) | (values == values[last]) & (jnp.arange(len(values)) <= last))
 
 
 def _l0(problem: Problem) -> norms.L0:

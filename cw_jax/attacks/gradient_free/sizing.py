@@ -1,13 +1,12 @@
 """Bringing a change to a given size, and onto the lattice."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 
 from cw_jax.attacks.flat import FlatProblem
 from cw_jax.core.arithmetic import ratio
 from cw_jax.core.discretization.lattice import Lattice
+from cw_jax.core.line_search import largest_share
 from cw_jax.core.threat import LATTICE_TOLERANCE
 
 HALVINGS = 14
@@ -19,17 +18,8 @@ def resized(problem: FlatProblem, proposal: jax.Array, size: jax.Array, noise: j
     norm, low, high, dtype = problem.norm, problem.low - problem.x, problem.high - problem.x, proposal.dtype
     proposal *= jnp.maximum(ratio(size, norm.distance(jnp.clip(proposal, low, high))), 1)
     path = norm.shrinking_path(proposal, low, high, jnp.asarray(DEPTH, dtype), noise)
-    return path(largest_share(lambda share: norm.distance(path(share)) <= size, HALVINGS, dtype))
-
-
-def largest_share(holds: Callable[[jax.Array], jax.Array], halvings: int, dtype: jnp.dtype) -> jax.Array:
-    """By bisection from 0 to 1. It is 0 if none is found."""
-
-    def halve(_: int, bracket: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        start, width = bracket[0], bracket[1] / 2
-        return jnp.where(holds(start + width), start + width, start), width
-
-    return jax.lax.fori_loop(0, halvings, halve, (jnp.zeros((), dtype), jnp.ones((), dtype)))[0]
+    at_once = problem.setting.halvings_at_once
+    return path(largest_share(lambda share: norm.distance(path(share)) <= size, HALVINGS, dtype, at_once))
 
 
 def spacing(problem: FlatProblem) -> jax.Array:

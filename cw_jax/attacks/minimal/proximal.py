@@ -95,7 +95,8 @@ def step(problem: Problem, settings: Settings, iterate: Iterate, seen: Observati
     if problem.setting.threat.has_valid_rows:
         delta = valid_change(problem, proposal, depth, excess, lambda delta: gain(delta) - needed, seen.chance())
     else:
-        delta = first_sufficient(norm.shrinking_path(proposal, low, high, depth, seen.noise), excess, norm, low.dtype)
+        path = norm.shrinking_path(proposal, low, high, depth, seen.noise)
+        delta = first_sufficient(path, excess, norm, low.dtype, problem.setting.halvings_at_once)
     # A full step is too long for its error to say anything of the next.
     promised = jnp.where(full_step, jnp.inf, seen.shortfall - gain(delta))
     return Iterate(delta, moments, seen.shortfall, promised, error)

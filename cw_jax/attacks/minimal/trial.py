@@ -137,7 +137,7 @@ class Trials(struct.PyTreeNode):
             gradient=gradient,
             gap=gap,
             best=jnp.minimum(best, probe.distance),
-            noise=jnp.roll(trial.noise.ravel(), trial.step * NOISE_STRIDE).reshape(gradient.shape),
+            noise=trial.noise,
             step=trial.step,
             remaining=trial.remaining,
             length=trial.length.astype(gap.dtype),
@@ -156,6 +156,7 @@ class Trials(struct.PyTreeNode):
         trial = trial._replace(
             candidate=select(better, candidate._replace(delta=seen.delta, estimate=estimate), candidate),
             step=trial.step + 1,
+            noise=jnp.roll(trial.noise, NOISE_STRIDE),
             log_multipliers=log_multipliers,
             iterate=self.next_iterate(problem, trial.iterate, aim),
         )

@@ -9,7 +9,7 @@ from flax import struct
 from cw_jax.attacks.flat import FlatProblem
 from cw_jax.attacks.gradient_free import sizing
 from cw_jax.core.arithmetic import ratio
-from cw_jax.core.line_search import Excess, first_sufficient
+from cw_jax.core.line_search import Excess, first_sufficient, largest_share
 from cw_jax.core.problem import Problem
 from cw_jax.core.threat import representable
 from cw_jax.norms import BUDGET_SLACK, Linf, fits
@@ -41,7 +41,8 @@ class Ball(struct.PyTreeNode):
         def excess(delta: jax.Array) -> Excess:
             return Excess(-jnp.ones_like(depth), -jnp.ones_like(depth), norm.distance(delta) - self.radius(problem))
 
-        return first_sufficient(norm.shrinking_path(proposal, low, high, depth, noise), excess, norm, low.dtype)
+        path = norm.shrinking_path(proposal, low, high, depth, noise)
+        return first_sufficient(path, excess, norm, low.dtype, problem.setting.halvings_at_once)
 
     def point(self, problem: FlatProblem, delta: jax.Array) -> jax.Array:
         """The point to try for a change that is inside."""
@@ -72,4 +73,5 @@ class Ball(struct.PyTreeNode):
         return jnp.floor(ratio(radius * (1 + BUDGET_SLACK / 2), spacing)) * spacing
 
     def _furthest(self, problem: FlatProblem, path: Callable[[jax.Array], jax.Array]) -> jax.Array:
-        return path(sizing.largest_share(lambda share: self.holds(problem, path(share)), HALVINGS, problem.x.dtype))
+        dtype, at_once = problem.x.dtype, problem.setting.halvings_at_once
+        return path(largest_share(lambda share: self.holds(problem, path(share)), HALVINGS, dtype, at_once))

@@ -1,0 +1,100 @@
+"""A compiled program that can be saved and loaded. JAX's own way is a pickle, or a setting for the whole process."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Sharding
+from jax.tree_util import PyTreeDef
+from jaxlib import xla_client
+
+from cw_jax._jaxpr import portable
+
+
+class Executable(NamedTuple):
+    """It takes all its arguments, used or not. They and its outputs are plain arrays, with no weak types."""
+
+    loaded: Any
+    output: Any  # The shapes, with their shardings.
+    lowered: Any = None  # It owns the callbacks, if there are any.
+
+    @classmethod
+    def compiled(cls, lowered: jax.stages.Lowered, output: Any) -> Self:
+        return cls(lowered.compile().runtime_executable(), output, lowered if callbacks(lowered) else None)
+
+    @classmethod
+    def load(cls, code: bytes, sharding: Sharding, output: Any, lowered: jax.stages.Lowered | None = None) -> Self:
+        devices, hosted = xla_client.DeviceList(tuple(_devices(sharding))), callbacks(lowered) if lowered else []
+        loaded = devices[0].client.deserialize_executable(code, devices, None, *[hosted] * bool(hosted))
+        return cls(loaded, output, lowered if hosted else None)
+
+    def code(self) -> bytes:
+        return self.loaded.serialize()
+
+    def __call__(self, leaves: Sequence[jax.Array]) -> Any:
+        arrays = [jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in leaves]
+        shards = self.loaded.execute_sharded(arrays).disassemble_into_single_device_arrays()
+        shapes, structure = jax.tree.flatten(self.output)
+        return structure.unflatten(map(_joined, shapes, shards))
+
+
+def callbacks(lowered: jax.stages.Lowered) -> list[Any]:
+    return list(lowered._lowering.compile_args["host_callbacks"])
+
+
+def outputs(traced: jax.stages.Traced, sharding: Sharding) -> Any:
+    return jax.tree.map(lambda out: jax.ShapeDtypeStruct(out.shape, out.dtype, sharding=sharding), traced.out_info)
+
+
+def is_plain(traced: jax.stages.Traced) -> bool:
+    """Whether it runs with no help from JAX, as prints, checks for NaN and constants passed as arguments need."""
+    settings = jax.config.values
+    helped = ("jax_debug_nans", "jax_debug_infs", "jax_use_simplified_jaxpr_constants", "jax_enable_pgle")
+    return not traced.jaxpr.effects and not any(map(settings.get, helped))
+
+
+def hardware(sharding: Sharding) -> tuple[Any, ...]:
+    """The devices and their drivers. For a CPU, this has the instructions that it knows."""
+    devices = _devices(sharding)
+    topology = xla_client.get_topology_for_devices(devices).fingerprint()
+    return topology, devices[0].client.platform_version, [(device.id, device.device_kind) for device in devices]
+
+
+def encoded(output: Any, known: PyTreeDef) -> bytes:
+    """Raises `NotPortable`."""
+    shapes, structure = jax.tree.flatten(output)
+    if any(_is_key(shape) and shape.dtype != _key_dtype() for shape in shapes):
+        raise portable.NotPortable("a key of another kind than the default")
+    arrays = [(shape.shape, None if _is_key(shape) else shape.dtype.name) for shape in shapes]
+    return json.dumps([portable.encoded(structure, known), arrays]).encode()
+
+
+def decoded(text: bytes, known: PyTreeDef, sharding: Sharding) -> Any:
+    structure, arrays = json.loads(text)
+    return portable.decoded(structure, known).unflatten(
+        jax.ShapeDtypeStruct(tuple(shape), jnp.dtype(dtype) if dtype else _key_dtype(), sharding=sharding)
+        for shape, dtype in arrays
+    )
+
+
+def _devices(sharding: Sharding) -> list[Any]:
+    return list(sharding.mesh.devices.flat if hasattr(sharding, "mesh") else sharding.device_set)
+
+
+def _joined(shape: jax.ShapeDtypeStruct, shards: list[jax.Array]) -> jax.Array:
+    array = shards[0]
+    if hasattr(shape.sharding, "mesh"):
+        whole = (*shape.shape, *array.shape[shape.ndim :])
+        array = jax.make_array_from_single_device_arrays(whole, shape.sharding, shards)
+    return jax.random.wrap_key_data(array, dtype=shape.dtype) if _is_key(shape) else array
+
+
+def _is_key(array: Any) -> bool:
+    return not isinstance(array.dtype, np.dtype)
+
+
+def _key_dtype() -> Any:
+    return jax.random.key_dtype()
