@@ -1,12 +1,15 @@
 """The `cw-jax` command."""
 
 import argparse
+import atexit
 import codecs
 import contextlib
+import gc
 import importlib
 import io
 import os
 import sys
+import threading
 import time
 import warnings
 from collections import defaultdict
@@ -40,6 +43,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="cw_jax.spell")
     arguments = _parser().parse_args(argv)
+    if argv is None:  # The process is ours, so the collector can skip JAX's modules, now and at exit.
+        gc.freeze()
+        atexit.register(gc.freeze)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _print_line("warning", str(message))
@@ -173,7 +179,9 @@ def _evaluate(arguments: argparse.Namespace) -> int:
     budgets: dict[str | cw.Norm, list[float]] = defaultdict(list)
     for norm, sizes in arguments.budget or ():
         budgets[norm] += sizes
-    evaluation = cw.evaluate(
+    evaluate = cw.evaluate
+    drawing = _imported_meanwhile()
+    evaluation = evaluate(
         model,
         data,
         norms=arguments.norm,
@@ -191,9 +199,16 @@ def _evaluate(arguments: argparse.Namespace) -> int:
         progress=not arguments.quiet,
         **({} if arguments.levels is None else {"levels": arguments.levels or None}),
     )
+    drawing.join()
     evaluation.save(arguments.out, overwrite=arguments.overwrite)
     print(f"{evaluation}\nWrote {arguments.out / 'report.html'}")
     return WARNED if evaluation.warnings else 0
+
+
+def _imported_meanwhile() -> threading.Thread:
+    """Matplotlib loads while XLA works."""
+    (thread := threading.Thread(target=importlib.import_module, args=("matplotlib.figure",))).start()
+    return thread
 
 
 def _build(name: str) -> Any:

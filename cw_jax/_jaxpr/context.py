@@ -68,6 +68,10 @@ def settings() -> str:
     return repr(sorted(jax.config.values.items()))
 
 
-def compiler_options(platform: str) -> dict[str, int | bool]:
+def compiler_options(platform: str, hot: bool = True) -> dict[str, int | bool]:
+    """Code that is not `hot` runs too briefly to repay all of the compiler's work."""
+    if platform != "cpu":
+        return {}
+    lighter = not hot and not jax.config.values["jax_disable_most_optimizations"]
     # XLA leaves AVX-512 off unless asked.
-    return {"xla_cpu_prefer_vector_width": 512} if platform == "cpu" else {}
+    return {"xla_cpu_prefer_vector_width": 512} | ({"xla_backend_optimization_level": 1} if lighter else {})

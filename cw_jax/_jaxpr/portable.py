@@ -129,7 +129,9 @@ def _named(name: str) -> Any:
 def _own_primitives() -> frozenset[Primitive]:
     """JAX exports only some of them."""
     modules = [module for name, module in sys.modules.copy().items() if name.startswith("jax._src.")]
-    return frozenset(member for module in modules for member in vars(module).values() if type(member) is Primitive)
+    return frozenset(
+        member for module in modules for member in vars(module).values() if issubclass(type(member), Primitive)
+    )
 
 
 @functools.cache

@@ -34,6 +34,7 @@ class Job(struct.PyTreeNode):
     keeps_history: bool = struct.field(pytree_node=False)
     # Steps with no decision between them. For each branch or loop condition, a GPU waits for the host.
     burst: int = struct.field(pytree_node=False, default=1)
+    is_brief: bool = struct.field(pytree_node=False, default=False)  # Compiling takes longer than the search.
 
     def problem(self, row: Row) -> Problem:
         return Problem(self.setting, self.norm, row.clean, row.passes, lanes=self.lanes)
@@ -87,7 +88,7 @@ def advance(job: Job, rows: Row, steps: jax.Array, slots: int) -> Row:
 
     def step(_: object, block: Row) -> Row:
         if job.setting.platform == "cpu":
-            return cpu.tuned(lambda: _step(job, block))
+            return cpu.tuned(lambda: _step(job, block), brief=job.is_brief)
         return accelerator.tuned(lambda: _step(job, block), job.setting.platform)
 
     def burst(carry: tuple[Row, jax.Array]) -> tuple[Row, jax.Array]:

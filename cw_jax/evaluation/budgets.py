@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 import numpy as np
-from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
 from cw_jax.core.arguments import require_budget
@@ -36,6 +35,8 @@ def is_among(budget: float, budgets: list[float]) -> bool:
 
 def round_budgets(largest: float, *, whole: bool, eight_bit: bool) -> list[float]:
     """A few round ones, from 0 to `largest` or just beyond."""
+    from matplotlib.ticker import MaxNLocator
+
     scale = BRIGHTEST if eight_bit else 1
     steps = [1, 2, 4, 8, 10] if eight_bit else [1, 2, 5, 10]
     ticks = MaxNLocator(6, steps=steps, integer=whole or eight_bit).tick_values(0, largest * scale)

@@ -3,14 +3,17 @@
 import html
 import os
 from collections.abc import Sequence
-
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from typing import TYPE_CHECKING
 
 from cw_jax.core.arguments import require_choice
 from cw_jax.evaluation.findings import Findings
-from cw_jax.evaluation.report import figures, folders, page
+from cw_jax.evaluation.report import folders
 from cw_jax.files import paths
+
+# Matplotlib takes longer to import than a small evaluation to run.
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 
 class Evaluation(Findings):
@@ -24,7 +27,7 @@ class Evaluation(Findings):
         checks: Every check for a misleading answer, with its `name`, `outcome`, `finding` and `remedy`.
     """
 
-    def plot_accuracy(self, norm: str | None = None, *, ax: Axes | Sequence[Axes] | None = None) -> Figure:
+    def plot_accuracy(self, norm: str | None = None, *, ax: "Axes | Sequence[Axes] | None" = None) -> "Figure":
         """Draw accuracy against budget, with its 95% interval.
 
         Args:
@@ -34,9 +37,11 @@ class Evaluation(Findings):
         Returns:
             A matplotlib figure.
         """
+        from cw_jax.evaluation.report import figures
+
         return figures.accuracy({"": self}, norm, ax)
 
-    def plot_examples(self, norm: str, *, ax: Axes | None = None) -> Figure:
+    def plot_examples(self, norm: str, *, ax: "Axes | None" = None) -> "Figure":
         """Draw the closest examples found, for images.
 
         Args:
@@ -46,6 +51,8 @@ class Evaluation(Findings):
         Returns:
             A matplotlib figure.
         """
+        from cw_jax.evaluation.report import figures
+
         return figures.closest(self, require_choice("norm", norm, self.results), ax)
 
     def to_html(self) -> str:
@@ -54,6 +61,8 @@ class Evaluation(Findings):
         Returns:
             One web page, with its pictures inside it.
         """
+        from cw_jax.evaluation.report import page
+
         return page.page(self)
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
@@ -63,7 +72,7 @@ class Evaluation(Findings):
             folder: Where to write.
             overwrite: Whether to replace an earlier report there.
         """
-        folders.write(paths.expand(folder), self, overwrite)
+        folders.write(paths.expand(folder), self, self.to_html(), overwrite)
 
     def _repr_html_(self) -> str:
         # A frame keeps the page's style out of the notebook.

@@ -12,10 +12,8 @@ from cw_jax import goals, norms
 from cw_jax._jaxpr import analysis, context
 from cw_jax.core.arguments import on_host
 from cw_jax.core.arithmetic import take
-from cw_jax.core.engine import Job
 from cw_jax.core.features import Groups
 from cw_jax.core.history import MARKS, History
-from cw_jax.core.lanes import Lanes
 from cw_jax.core.method import Method, Task
 from cw_jax.core.record import BLACK_BOX, Record, describe, versions
 from cw_jax.core.result import FIELDS, Result
@@ -26,7 +24,7 @@ from cw_jax.core.verdict import EXTRA_ROWS, Judge
 from cw_jax.execution import memory
 from cw_jax.execution.layout import AnyMesh, first_device
 from cw_jax.goals import Goal, GoalLike
-from cw_jax.models.batch import Model, trace_batch
+from cw_jax.models.batch import Model, key_shape, trace_batch
 from cw_jax.models.black_box import prepared
 from cw_jax.models.classifier import Classifier
 from cw_jax.models.frameworks import as_function
@@ -137,9 +135,6 @@ class Call(NamedTuple):
         x, start = jax.tree.map(lambda rows: rows.astype(self.setting.threat.work_dtype), (inputs.x, inputs.start))
         return inputs.replace(x=x, start=start)
 
-    def job(self, lanes: Lanes, burst: int = 1) -> Job:
-        return Job(self.setting, self.norm, self.method, lanes, self.keeps_history, burst)
-
     def judge(self, slots: int) -> Judge:
         classifier, threat = self.setting.model, self.setting.threat
 
@@ -230,7 +225,8 @@ def with_originals(x: chex.Array, result: Result) -> Result:
 
 def _as_key(key: chex.Array | None) -> jax.Array:
     if key is None:
-        return jax.random.key(0)
+        # The same as jax.random.key(0), which would compile a program.
+        return jax.random.wrap_key_data(jax.device_put(np.zeros(key_shape().shape, np.uint32)))
     if jax.dtypes.issubdtype(getattr(key, "dtype", int), jax.dtypes.prng_key) and key.shape == ():
         return key
     if np.shape(key) == (2,) and getattr(key, "dtype", None) == np.uint32:

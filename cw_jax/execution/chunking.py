@@ -7,6 +7,7 @@ import os
 import numpy as np
 
 from cw_jax.core.arithmetic import power_of_two
+from cw_jax.core.engine import Job
 from cw_jax.core.lanes import Lanes
 from cw_jax.execution.call import Call
 from cw_jax.execution.layout import Layout, arranged, best_lanes
@@ -18,9 +19,9 @@ NARROWING = 4
 WIDENING = 4  # For a lone stream on several cores. XLA's own threads gain only on larger batches.
 CHUNK_VALUES = 2**24  # But no more of them than this many input values, over all lanes.
 CPU_CHUNK_VALUES = 2**22
-FEW_INPUTS = 32  # On a CPU, all counts up to this share their programs.
-FEW_SLOTS = 8  # They get this many times fewer slots, as do small counts on an accelerator, up to `MOST_SPARE_SLOTS`.
-MOST_SPARE_SLOTS = 16
+SMALL_MODEL_VALUES = 2**20  # In all the lanes of one input.
+FEW_INPUTS = 8  # For each core.
+FEW_SLOTS, MOST_SPARE_SLOTS = 8, 16  # A small call has this many times fewer slots than a large one, up to this many.
 BURST = 8
 SHORT_STEP_VALUES = 2**27  # In all lanes. Beside a longer step, a wait for the host costs less than a burst's idle end.
 
@@ -34,6 +35,7 @@ class Chunking:
     blocks: int
     workers: int
     burst: int = 1
+    is_brief: bool = False
 
     @classmethod
     def fit(cls, call: Call, limit: int | None = None, *, whole: bool = False) -> "Chunking":
@@ -59,24 +61,24 @@ class Chunking:
         # A model that runs in a callback, as PyTorch's do, has its own threads.
         workers = cores() if on_cpu and mesh is None and not model.calls_back else 1
         share = power_of_two(count / layout.shards / workers)
-        # Programs take longer to compile than a few inputs to attack, so small counts all get one size.
-        few = max(1, most_slots // FEW_SLOTS)
-        if model.calls_back:  # The user's own code would run on the padding.
-            slots = share
-        elif on_cpu:
-            slots = few if count <= max(FEW_INPUTS, layout.shards * workers * most_slots) else most_slots
-        else:
-            slots = max(share, min(few, MOST_SPARE_SLOTS))
-        slots = min(most_slots, slots, limit or slots)
+        # A few inputs of a small model take less time to attack than to compile for, so all such counts get one size.
+        is_small = not model.calls_back and model.kept_for_gradient * lanes <= SMALL_MODEL_VALUES
+        is_brief = is_small and on_cpu and count <= FEW_INPUTS * max(layout.shards * workers, 2)
+        few = min(max(1, most_slots // FEW_SLOTS), MOST_SPARE_SLOTS) if is_small else 1
+        slots = min(most_slots, few if is_brief else max(share, few), limit or most_slots)
         values = slots * lanes * call.setting.threat.low.size
         # On a CPU, small empty blocks cost nothing, and one size serves every input count with the same programs.
         is_free = on_cpu and most_blocks * values <= CPU_CHUNK_VALUES
         blocks = most_blocks if is_free else min(most_blocks, power_of_two(share / slots))
         blocks = min(blocks, (CPU_CHUNK_VALUES if on_cpu else CHUNK_VALUES) // values)
         # A lone slot is never idle, and with slots to spare no input waits. One block compiles faster.
-        is_small = slots < min(most_slots, limit or most_slots) or most_slots > share
-        blocks = 1 if slots == 1 or is_small else blocks if limit is None else min(blocks, limit // slots)
-        return cls(Layout(slots, mesh), grouping, max(1, blocks), workers, burst(model, slots * own_lanes, on_cpu))
+        is_roomy = is_brief or most_slots > share
+        blocks = 1 if slots == 1 or is_roomy else blocks if limit is None else min(blocks, limit // slots)
+        steps = burst(model, slots * own_lanes, on_cpu)
+        return cls(Layout(slots, mesh), grouping, max(1, blocks), workers, steps, is_brief)
+
+    def job(self, call: Call) -> Job:
+        return Job(call.setting, call.norm, call.method, self.lanes, call.keeps_history, self.burst, self.is_brief)
 
     @property
     def size(self) -> int:

@@ -66,20 +66,21 @@ class Programs(NamedTuple):
         return bound(engine.initialize, self.layout, self.job, rows, counts)
 
     def _advance(self, rows: Row, steps: chex.Array) -> functools.partial[Any]:
-        return bound(engine.advance, self.layout, self.job, rows, steps, donate=self.reuse_memory)
+        hot = not self.job.is_brief
+        return bound(engine.advance, self.layout, self.job, rows, steps, donate=self.reuse_memory, hot=hot)
 
     def _finish(self, rows: Row, counts: chex.Array) -> functools.partial[Any]:
         return bound(verdict.finish, self.layout, self.judge, rows._replace(state=None), counts)
 
 
 def bound(
-    function: Callable[..., Any], layout: Layout, *args: chex.ArrayTree, donate: bool = False
+    function: Callable[..., Any], layout: Layout, *args: chex.ArrayTree, donate: bool = False, hot: bool = False
 ) -> functools.partial[Any]:
     """`function(shared, rows, number, slots)` as a compiled program, ready to call on these arguments."""
     leaves, structure = jax.tree.flatten(args)
     is_traced = context.under_trace() or context.is_traced(leaves)
     # Only the outermost jit may take compiler options.
-    options = () if is_traced else tuple(context.compiler_options(first_device(layout.mesh).platform).items())
+    options = () if is_traced else tuple(context.compiler_options(first_device(layout.mesh).platform, hot).items())
     placement = None if is_traced or context.jit_is_disabled() else _placement(layout, leaves)
     signature = structure, tuple(map(context.type_of, leaves)), placement and context.settings()
     return functools.partial(_compiled(function, layout, options, donate, placement, signature), *args)

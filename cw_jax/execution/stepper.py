@@ -33,9 +33,7 @@ class Stepper:
     def __init__(self, call: Call, chunking: Chunking) -> None:
         layout = chunking.layout
         self._call, self._assignment = call, layout.assign(len(call.inputs.x), chunking.size)
-        self._programs = Programs(
-            *_constant((call.job(chunking.lanes, chunking.burst), call.judge(layout.slots))), layout
-        )
+        self._programs = Programs(*_constant((chunking.job(call), call.judge(layout.slots))), layout)
 
     def init(self) -> Row:
         """Make the clean pass, and start the search.

@@ -27,16 +27,17 @@ FASTEST_TO_COMPILE = {
 }
 
 
-def tuned[Output](function: Callable[[], Output], *, hot: bool = True) -> Output:
+def tuned[Output](function: Callable[[], Output], *, hot: bool = True, brief: bool = False) -> Output:
     """The value of `function()`, computed faster when lowered for a CPU and unchanged on accelerators.
 
-    Code that is not `hot` runs too seldom to repay the compile time of the fastest forms.
+    Code that is not `hot` runs too seldom to repay the compile time of the fastest forms. A `brief` loop repays all but
+    those of convolutions.
     """
     plain, output = jax.make_jaxpr(function, return_shape=True)()
     moved = plain
     if hot and any(map(channels_last.is_channels_first, jaxprs.equations(plain))):
         moved = jax.make_jaxpr(lambda: channels_last.evaluate(plain, []))()
-    fast = replaced(moved, FASTEST_TO_RUN if hot else FASTEST_TO_COMPILE)
+    fast = replaced(moved, FASTEST_TO_RUN if hot and not brief else FASTEST_TO_COMPILE)
     if fast is plain:
         return jax.tree.structure(output).unflatten(called(plain, plain.consts))
     if hot:

@@ -13,7 +13,7 @@ from cw_jax import norms
 from cw_jax.core.result import Result
 from cw_jax.evaluation.diagnostics import Check
 from cw_jax.evaluation.findings import Findings
-from cw_jax.evaluation.report import exports, page, version_1
+from cw_jax.evaluation.report import exports, version_1
 from cw_jax.files import atomic, results
 
 # No norm's name has a dot, so no result can take the name of the inputs.
@@ -30,9 +30,9 @@ def require_free(folder: Path, overwrite: bool, own_norms: Iterable[str] = ()) -
         )
 
 
-def write(folder: Path, findings: Findings, overwrite: bool) -> None:
+def write(folder: Path, findings: Findings, html: str, overwrite: bool) -> None:
     require_free(folder, overwrite, findings.results)
-    html, summary = page.page(findings), exports.json_text(findings)
+    summary = exports.json_text(findings)
     columns: dict[str, Any] = {f"distance in {norm}": distance for norm, distance in findings.distances.items()}
     columns |= {} if findings.x is None else {"x": results.storable(findings.x)}
     # The summary comes last, so that a folder left half written does not open as a mix of two evaluations.
