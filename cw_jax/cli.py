@@ -194,7 +194,7 @@ def _evaluate(arguments: argparse.Namespace) -> int:
         start=arguments.start,
         history=arguments.history,
         bounds=tuple(arguments.bounds),
-        key=jax.random.key(arguments.seed),
+        key=jax.random.key(arguments.seed) if arguments.seed else None,
         checkpoint=arguments.checkpoint,
         progress=not arguments.quiet,
         **({} if arguments.levels is None else {"levels": arguments.levels or None}),

@@ -1,6 +1,7 @@
 """A compiled program that can be saved and loaded. JAX's own way is a pickle, or a setting for the whole process."""
 
 import json
+import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -13,6 +14,14 @@ from jaxlib import xla_client
 
 from cw_jax._jaxpr import portable
 
+ASKED_JAX_CACHE, FOUND_IN_JAX_CACHE = (
+    "/jax/compilation_cache/compile_requests_use_cache",
+    "/jax/compilation_cache/cache_hits",
+)
+
+_compiling = threading.local()
+jax.monitoring.register_event_listener(lambda event, **_: getattr(_compiling, "events", set()).add(event))
+
 
 class Executable(NamedTuple):
     """It takes all its arguments, used or not. They and its outputs are plain arrays, with no weak types."""
@@ -20,10 +29,16 @@ class Executable(NamedTuple):
     loaded: Any
     output: Any  # The shapes, with their shardings.
     lowered: Any = None  # It owns the callbacks, if there are any.
+    is_fresh: bool = False  # On a CPU, a program that was itself loaded is saved without its code.
 
     @classmethod
     def compiled(cls, lowered: jax.stages.Lowered, output: Any) -> Self:
-        return cls(lowered.compile().runtime_executable(), output, lowered if callbacks(lowered) else None)
+        events = _compiling.events = set[str]()
+        loaded = lowered.compile().runtime_executable()
+        is_known = ASKED_JAX_CACHE in events or not jax.config.values["jax_compilation_cache_dir"]
+        return cls(
+            loaded, output, lowered if callbacks(lowered) else None, is_known and FOUND_IN_JAX_CACHE not in events
+        )
 
     @classmethod
     def load(cls, code: bytes, sharding: Sharding, output: Any, lowered: jax.stages.Lowered | None = None) -> Self:

@@ -128,10 +128,8 @@ def _named(name: str) -> Any:
 @functools.cache
 def _own_primitives() -> frozenset[Primitive]:
     """JAX exports only some of them."""
-    modules = [module for name, module in sys.modules.copy().items() if name.startswith("jax._src.")]
-    return frozenset(
-        member for module in modules for member in vars(module).values() if issubclass(type(member), Primitive)
-    )
+    modules = [vars(module).copy() for name, module in sys.modules.copy().items() if name.startswith("jax._src.")]
+    return frozenset(member for module in modules for member in module.values() if issubclass(type(member), Primitive))
 
 
 @functools.cache

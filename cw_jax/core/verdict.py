@@ -64,31 +64,34 @@ def finish(judge: Judge, rows: Row, count: jax.Array, slots: int) -> tuple[Resul
         fools = model.draws.random | (probe.margin > 0) & (probe.margin >= row.clean.goal.confidence)
         return row._replace(best=probe._replace(distance=jnp.where(fools, problem.distance(probe.point), jnp.inf)))
 
-    def judged(block: Row) -> tuple[Result, jax.Array]:
+    def judged(block: Row, real: jax.Array) -> tuple[Result, jax.Array]:
         def given(clean: Clean, point: jax.Array) -> jax.Array:
             return as_given(setting.threat, clean.given, point)
 
         x, first = setting.threat.returned(jax.vmap(given)(block.clean, block.best.point)), take(block, 0)
         points, (up, down) = x.astype(block.clean.x.dtype), _corners(Problem(setting, judge.norm, first.clean))
-        batch = jnp.concatenate([given(first.clean, up)[None], points, given(first.clean, down)[None], points[:1]])
+        up, down = given(first.clean, up), given(first.clean, down)
+        # Padding repeats an input, and would hide the corners from a mean.
+        points = jax.vmap(lambda real, point: jnp.where(real, point, up))(real, points)
+        batch = jnp.concatenate([up[None], points, down[None], points[:1]])
         context = take(block.clean.context, np.array([0, *range(len(x)), 0, 0]))
         outputs = model.sample(judge.batched, batch, setting.draw_key(2**31 - 1), context, verdict=True)
         fault = Fault.UNREPEATABLE.value * _copy_differs(judge, first, outputs.logits)
         block = block._replace(fault=jnp.where(block.fault > 0, block.fault, fault))
         return jax.vmap(lambda *row: _verdict(judge, *row))(block, x, take(outputs, slice(1, -2)))
 
-    def finish_block(block: Row) -> tuple[Result, jax.Array]:
+    def finish_block(block: Row, real: jax.Array) -> tuple[Result, jax.Array]:
         if judge.repairs:
             block = jax.vmap(repair)(block)
-        result, fault = judged(block if judge.is_final else jax.vmap(inside_budget)(block))
+        result, fault = judged(block if judge.is_final else jax.vmap(inside_budget)(block), real)
         if block.clean.start is not None:
-            other, _ = judged(jax.vmap(lambda row: inside_budget(at_start(row)))(block))
+            other, _ = judged(jax.vmap(lambda row: inside_budget(at_start(row)))(block), real)
             result = jax.vmap(select)((other.distance < result.distance) & (fault == 0), other, result)
         if block.history is not None:
             result = result.replace(history=jax.vmap(history.ended)(block.history, result.passes, result.distance))
         return result, fault
 
-    return in_blocks(finish_block, (rows,), slots, count)
+    return in_blocks(finish_block, (rows, jnp.arange(len(rows.running)) < count), slots, count)
 
 
 def _gradient_misled(row: Row) -> jax.Array:

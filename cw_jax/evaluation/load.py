@@ -25,7 +25,7 @@ def load(path: str | os.PathLike[str]) -> Any:
         raise paths.not_found(path)
     if not path.is_dir():
         return results.read(path)[0]
-    # These need matplotlib, which is slow to import.
+    # These need tabulate, which is slow to import.
     from cw_jax.evaluation.evaluation import Evaluation
     from cw_jax.evaluation.report import folders
 

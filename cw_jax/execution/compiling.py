@@ -86,7 +86,7 @@ class Program:
 
     def _compile(self, lowered: jax.stages.Lowered, key: str | None, header: bytes) -> None:
         self.executable, self.is_ready = (executable := Executable.compiled(lowered, self.output)), True
-        if key:
+        if key and executable.is_fresh:
             with contextlib.suppress(jax.errors.JaxRuntimeError):  # Not every backend can save a program.
                 cache.write(key, header + executable.code())
 

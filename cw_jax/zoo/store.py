@@ -44,9 +44,8 @@ def load(name: str | os.PathLike[str]) -> PaperNet:
             side = 4 * math.isqrt(features // (2 * filters)) + 12
             net = nnx.eval_shape(lambda: PaperNet(side, channels, filters, hidden, rngs=nnx.Rngs(0)))
             graph, weights = nnx.split(net)
-            return nnx.merge(
-                graph, nnx.map_state(lambda path, _: nnx.Param(jax.device_put(file[_name(path)])), weights)
-            )
+            weights = nnx.map_state(lambda path, _: nnx.Param(jax.device_put(file[_name(path)])), weights)
+            return nnx.merge(graph, weights)
     except (ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise ValueError(f"{path} is not a whole cw_jax net: {error}") from error
 

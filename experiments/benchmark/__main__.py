@@ -2,6 +2,8 @@
 
 import argparse
 import functools
+import os
+import tempfile
 from pathlib import Path
 
 import pandas as pd
@@ -11,6 +13,7 @@ from experiments.benchmark import (
     accelerator_suites,
     black_box_suites,
     budget_suites,
+    compiler_suites,
     masked_suites,
     minimal_suites,
     paper_suites,
@@ -27,6 +30,7 @@ MODULES = (
     paper_suites,
     minimal_suites,
     budget_suites,
+    compiler_suites,
     masked_suites,
     black_box_suites,
     workflow_suites,
@@ -74,6 +78,9 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("results"), help="where tables and plots go")
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
+    # A program from an earlier run would hide the time to compile.
+    scratch = tempfile.TemporaryDirectory()
+    os.environ["CW_JAX_CACHE_DIR"] = scratch.name
     bench = Bench(arguments)
     for name in arguments.suites:
         rows = []

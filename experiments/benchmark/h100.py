@@ -1,9 +1,14 @@
-"""XLA's GPU compiler, run for an H100 on a machine that has none. It needs the extra `cuda-compiler`."""
+"""XLA's GPU compiler, run for an H100 on a machine that has none. It needs the extra `h100`."""
 
+import contextlib
 import functools
+from types import SimpleNamespace
+from unittest import mock
 
 import jax
 from jax.experimental import topologies
+
+from cw_jax.execution import call, layout
 
 # From NVIDIA's specification of the H100 SXM.
 DEVICE = {
@@ -38,6 +43,18 @@ def device():
         device_description_str: "NVIDIA H100 80GB HBM3" """
     jax.devices()  # This registers the plugin.
     return topologies.get_topology_desc(platform="cuda", target_config=target, topology="1x1x1").devices[0]
+
+
+@contextlib.contextmanager
+def shaping_programs():
+    """Attacks take the form and batch size that they have on an H100. They still run on this machine's device."""
+    stats = {"bytes_limit": DEVICE["device_memory_size"] * 3 // 4}
+    gpu = SimpleNamespace(platform="gpu", device_kind="H100", memory_stats=lambda: stats)
+    with (
+        mock.patch.object(call, "first_device", lambda _: gpu),
+        mock.patch.object(layout, "first_device", lambda _: gpu),
+    ):
+        yield
 
 
 def compiled(function, *args, **options):

@@ -1,7 +1,9 @@
 """What a run costs besides the model: idle lanes, growth with the inputs, starting up, and the solver's own work."""
 
+import os
 import subprocess
 import sys
+import tempfile
 from unittest import mock
 
 import jax
@@ -12,6 +14,7 @@ from flax import nnx
 import cw_jax as cw
 from cw_jax.models.classifier import Classifier
 from cw_jax.norms import NAMES
+from experiments.benchmark import timing_models
 from experiments.benchmark.measure import timed
 
 GROWTH = """
@@ -24,15 +27,18 @@ cw.run(cw.attacks.minimal(passes=100), model, x, labels, progress=False)
 peak = re.search("VmHWM:(.*)kB", open("/proc/self/status").read())[1]  # ru_maxrss would include the parent's.
 print(time.perf_counter() - began, int(peak) / 1024, 2 * x.nbytes / 2**20)
 """
-IMPORT = "import time, jax, optax; began = time.perf_counter(); import cw_jax; print(time.perf_counter() - began)"
-FIRST_CALL = """
+LOAD = """
 import sys, time, cw_jax as cw
-attack, model, (x, labels) = eval(sys.argv[1]), cw.zoo.load("mnist"), cw.zoo.digits(8)
+model, (x, labels) = cw.zoo.load("mnist"), cw.zoo.digits(int(sys.argv[1]))
+"""
+ATTACK = LOAD + 'cw.run(cw.attacks.minimal("l2", passes=100), model, x, labels, progress=False)'
+TWO_CALLS = f"""{LOAD}
 for _ in range(2):
     began = time.perf_counter()
-    cw.run(attack, model, x, labels, progress=False)
+    cw.run(eval(sys.argv[2]), model, x, labels, progress=False)
     print(time.perf_counter() - began)
 """
+NO_CACHE = {"CW_JAX_CACHE_MB": "0"}
 
 
 def idle(bench):
@@ -63,10 +69,28 @@ def growth(bench):
 
 
 def startup(bench):
-    yield {"step": "import, after jax and optax", "seconds": np.median([_in_a_new_process(IMPORT) for _ in range(5)])}
-    for attack in ("minimal('l2')", "minimal('l0')", "l2()", "linf()", "l0()"):
-        first, second = _in_a_new_process(FIRST_CALL, f"cw.attacks.{attack}")
-        yield {"step": f"compiling {attack}", "seconds": first - second}
+    with tempfile.TemporaryDirectory() as folder:
+        x, labels = cw.zoo.digits(1)
+        np.savez(f"{folder}/digit.npz", x=x, y=labels)
+        command = (
+            f"-m cw_jax evaluate --model {timing_models.__name__}:mnist --norm l2 --passes 100 --overwrite".split()
+        )
+        command += ["--data", f"{folder}/digit.npz", "--out", f"{folder}/report"]
+
+        def seconds(*arguments):
+            return timed(lambda: _python(*arguments, CW_JAX_CACHE_DIR=folder))[1]
+
+        yield {"step": "a script that attacks 3 inputs, the first time", "seconds": seconds("-c", ATTACK, 3)}
+        # In turn, so that a slow spell of the machine reaches both.
+        pairs = [[seconds("-c", script, count) for script in (ATTACK, LOAD)] for count in (1, 2, 4, 5, 8)]
+        again, loading = np.median(pairs, 0)
+        yield {"step": "the same again, on 1 to 8 inputs", "seconds": again}
+        yield {"step": "a script that only imports and loads", "seconds": loading}
+        _, *later = (seconds(*command) for _ in range(6))
+        yield {"step": "cw-jax evaluate again, on 1 input", "seconds": np.median(later)}
+    for attack in ("minimal('l2')", "minimal('l0')", "within('linf', 0.1)", "l2()", "linf()", "l0()"):
+        calls = [_in_a_new_process(TWO_CALLS, 1, f"cw.attacks.{attack}", **NO_CACHE) for _ in range(3)]
+        yield {"step": f"compiling {attack}", "seconds": np.median([first - second for first, second in calls])}
 
 
 def inception(bench):
@@ -97,9 +121,13 @@ def _seconds_per_pass(attack, model, x):
     return (seconds - fixed) / (result.passes.sum() - 2)
 
 
-def _in_a_new_process(script, *arguments):
-    output = subprocess.run([sys.executable, "-c", script, *map(str, arguments)], capture_output=True, check=True)
-    return list(map(float, output.stdout.split()))
+def _in_a_new_process(script, *arguments, **variables):
+    return list(map(float, _python("-c", script, *arguments, **variables).split()))
+
+
+def _python(*arguments, **variables):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, check=True, env=os.environ | variables).stdout
 
 
 SUITES = {suite.__name__: suite for suite in (idle, growth, startup, inception)}

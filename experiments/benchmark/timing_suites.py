@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -47,9 +48,7 @@ def _command(model, title, x, labels, folder):
         ["--budget", f"linf={BUDGET}"] if "within" in title else ["--norm", ATTACKS[title].norm, "--passes", PASSES]
     )
     command += ["--out", folder / "report", "--overwrite", *["--attack", title] * (title in cli.ATTACKS)]
-    done = subprocess.run(
-        list(map(str, command)), capture_output=True, env=os.environ | {"XDG_CACHE_HOME": str(folder)}
-    )
+    done = subprocess.run(list(map(str, command)), capture_output=True)
     if done.returncode not in (0, cli.WARNED):
         raise RuntimeError(done.stderr.decode())
 
@@ -76,7 +75,7 @@ def _interfaces(bench, model, title):
     for interface in bench.interfaces:
         programs.forget()
         jax.clear_caches()
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, CW_JAX_CACHE_DIR=folder):
             row = {name: seconds(interface, 1, folder) for name in ("1", "1 again")}
             with CompileClock() as clock:
                 row["100"] = seconds(interface, 100, folder)
