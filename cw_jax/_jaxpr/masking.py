@@ -4,6 +4,7 @@ Under `vmap`, an index into a lane's own array is a gather, and its derivative a
 lane, and on a GPU each scatter is a copy and a kernel of its own. A mask is fused with what is around it.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ class Axes(NamedTuple):
     operand: list[int]
     indices: list[int]
     shape: tuple[int, ...]
+    component: int  # Of each index.
     clips: bool
 
     @classmethod
@@ -38,27 +40,29 @@ class Axes(NamedTuple):
         kept = [axis for axis in range(operand.ndim) if axis not in (*dropped, *batched)]
         places = {axis: place + 1 for axis, place in zip(kept, window, strict=True)}
         places |= {axis: indices[place] for axis, place in zip(batched, index_batched, strict=True)}
-        shape = (operand.shape[indexed[0]], *slices)
-        if indexed[0] in places and shape[places[indexed[0]]] != 1:
+        narrow = [axis for axis in indexed if axis not in places or slices[places[axis] - 1] != operand.shape[axis]]
+        across = (narrow or indexed)[0]
+        shape = (operand.shape[across], *slices)
+        if across in places and shape[places[across]] != 1:
             return None
-        places[indexed[0]] = 0
+        places[across] = 0
         whole = all(axis in places and shape[places[axis]] == size for axis, size in enumerate(operand.shape))
         small = math.prod(shape) <= MOST_GROWTH * max(operand.size, math.prod(slices))
         if whole and small and any(jnp.issubdtype(operand.dtype, kind) for kind in PLAIN_TYPES):
-            return cls([places[axis] for axis in range(operand.ndim)], indices, shape, clips)
+            return cls([places[axis] for axis in range(operand.ndim)], indices, shape, indexed.index(across), clips)
         return None
 
     def mask(self, indices: jax.Array) -> jax.Array:
-        index = indices[..., 0].astype(int)
+        index = indices[..., self.component].astype(int)
         index = jnp.clip(index, 0, self.shape[0] - 1) if self.clips else index
         return lax.broadcast_in_dim(index, self.shape, self.indices) == lax.broadcasted_iota(index.dtype, self.shape, 0)
 
 
 def gather(operand: jax.Array, indices: jax.Array, **params: Any) -> jax.Array:
-    plain = primitives.gather_p.bind(operand, indices, **params)
-    axes = Axes.of(operand, plain.shape, params["dimension_numbers"], clips=params["mode"] != Mode.FILL_OR_DROP)
-    if axes is None:
-        return plain
+    plain = functools.partial(primitives.gather_p.bind, **params)
+    shape, clips = jax.eval_shape(plain, operand, indices).shape, params["mode"] != Mode.FILL_OR_DROP
+    if (axes := Axes.of(operand, shape, params["dimension_numbers"], clips)) is None:
+        return plain(operand, indices)
     wide = lax.broadcast_in_dim(operand.transpose(np.argsort(axes.operand)), axes.shape, sorted(axes.operand))
     picked = wide.sum(0, where=(mask := axes.mask(indices)), dtype=operand.dtype)
     return picked if axes.clips else jnp.where(mask.any(0), picked, jnp.asarray(params["fill_value"], operand.dtype))
