@@ -19,6 +19,7 @@ BLOCKS = {
 @pytest.mark.parametrize("page", quick(BLOCKS, "README.md"))
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CW_JAX_CACHE_DIR", "")  # An example sets it.
     variables = {}
     for block in BLOCKS[page]:
         if "import torch" in block:

@@ -76,8 +76,8 @@ class Program:
             with contextlib.suppress(portable.NotPortable):
                 header = executables.encoded(self.output, jax.tree.structure(shapes))
                 return lambda: self._compile(lowered, key, header + b"\n")
-        code = cache.read(key) if (key := self._key(lowered.as_text())) else None
-        return lambda: (code and self._load(code, lowered)) or self._compile(lowered, key, b"")
+        code = cache.read(key) if (key := self._key() and self._key(lowered.as_text())) else None
+        return lambda: None if code and self._load(code, lowered) else self._compile(lowered, key, b"")
 
     def _load(self, code: bytes, lowered: jax.stages.Lowered | None = None) -> bool:
         with contextlib.suppress(jax.errors.JaxRuntimeError):

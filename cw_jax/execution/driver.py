@@ -80,8 +80,8 @@ class Driver:
     def __init__(self, buffer: ResultBuffer, chunking: Chunking, bar: tqdm, strict: bool) -> None:
         self.buffer, self.chunking, self.bar, self.strict = buffer, chunking, bar, strict
         self.call, self.layout, self.hosts = buffer.call, chunking.layout, Hosts(chunking.layout.mesh)
-        shared = chunking.job(self.call), self.call.judge(self.layout.slots)
-        self.programs = Programs(*self.hosts.replicate(shared), self.layout, reuse_memory=True)
+        job, judge = self.hosts.replicate((chunking.job(self.call), self.call.judge(self.layout.slots)))
+        self.programs = Programs(job, judge, self.layout, reuse_memory=True)
         self.stop, self.lock, self.unrepeatable = threading.Event(), threading.Lock(), False
 
     def attack_missing_rows(self) -> None:
