@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
+from jax.experimental.layout import Format, Layout
 
 import cw_jax as cw
 from cw_jax._jaxpr import portable
@@ -92,16 +93,32 @@ def test_a_loaded_program_gives_the_same_bits(name):
     assert_same(first, second)
 
 
-@pytest.mark.slow
-def test_a_model_that_differs_under_the_same_name_is_not_served_the_other():
-    def with_slope(slope):
-        function = jax.custom_jvp(lambda x: x)
-        function.defjvps(lambda tangent, *_: slope * tangent)
-        return lambda x: two_classes()(function(x))
+def with_tangent(forward, slope):
+    function = jax.custom_jvp(forward)
+    function.defjvps(lambda tangent, *_: slope * tangent)
+    return function
 
-    models = [lambda x, power=power: two_classes()(x**power) for power in (1, 2)]
-    for model in [*models, with_slope(1), with_slope(-1)]:
-        assert "advance" in again(ATTACK, model, X)[2]
+
+DIFFERING = {
+    "operation": lambda sign: lambda x: x ** (2 - sign),
+    "custom_jvp": lambda sign: with_tangent(lambda x: x, sign),
+    "custom_jvp of JAX's function": lambda sign: with_tangent(jax.nn.relu, sign),
+    "custom_gradient": lambda sign: jax.custom_gradient(lambda x: (x, lambda gradient: (sign * gradient,))),
+}
+
+
+@pytest.mark.parametrize("name", known.quick(DIFFERING, "custom_gradient"))
+def test_a_model_that_was_mended_is_not_served_its_old_program(name):
+    for sign in (-1, 1):
+        result = again(ATTACK, lambda x, layer=DIFFERING[name](sign): two_classes()(layer(x)), X)[0]  # noqa: B008
+    assert_close_above(result.distance, 0.2, 0.03)
+
+
+@pytest.mark.slow
+def test_weights_in_a_layout_of_their_own():
+    (weights, bias), device = two_classes().args, jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    weights = jax.device_put(weights, Format(Layout((1, 0)), device))
+    assert_close_above(again(ATTACK, lambda x: x @ weights + bias, X)[0].distance, 0.2, 0.03)
 
 
 @pytest.mark.slow

@@ -71,6 +71,14 @@ def is_plain(traced: jax.stages.Traced) -> bool:
     return not traced.jaxpr.effects and not any(map(settings.get, helped))
 
 
+def has_default_layout(leaf: Any) -> bool:
+    """An executable would read any other as if it were the default."""
+    if not getattr(leaf, "committed", False) or _is_key(leaf):
+        return True
+    device, shape = next(iter(leaf.sharding.addressable_devices)), leaf.sharding.shard_shape(leaf.shape)
+    return bool(leaf._pjrt_layout == device.client.get_default_layout(leaf.dtype, shape, device))
+
+
 def hardware(sharding: Sharding) -> tuple[Any, ...]:
     """The devices and their drivers. For a CPU, this has the instructions that it knows."""
     devices = _devices(sharding)

@@ -16,7 +16,7 @@ from jax import lax
 from jax.extend.core import primitives
 
 MOST_GROWTH = 64  # Of the work, over the size of the larger array.
-PLAIN_TYPES = (jnp.bool_, jnp.integer, jnp.floating)
+PLAIN_TYPES = (jnp.bool_, jnp.integer, jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)
 Mode = lax.GatherScatterMode
 
 

@@ -21,13 +21,13 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.tree_util import PyTreeDef
 
-LIBRARIES = ("jax", "jaxlib", "flax", "optax", "chex", "numpy")
-PACKAGES = ("builtins", "cw_jax", *LIBRARIES)
+LIBRARIES = ("cw_jax", "jax", "jaxlib", "flax", "optax", "chex", "numpy")
+PACKAGES = ("builtins", *LIBRARIES)
 COMPILER_FLAGS = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
 ATOMS = (types.NoneType, bool, int, float, str, bytes)
 SAID_BY_REPR = ("Mesh", "AbstractMesh", "NamedSharding", "PartitionSpec", "P", "UnspecifiedValue", "FTTuple")
 # Read now, so that it is of the code that runs even if the files change later.
-SOURCE = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[1].rglob("*.py"))))).hexdigest()
+SOURCE = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[1].rglob("[!.]*.py"))))).digest()
 
 
 class NotPortable(Exception):

@@ -28,6 +28,8 @@ class Program:
     fingerprint: Hashable = dataclasses.field(repr=False)
     # How it differs from the function that the user wrote.
     substitutions: tuple[str, ...] = dataclasses.field(default=(), repr=False)
+    # Apart from the fingerprint, which checkpoints hold.
+    rules: Hashable = dataclasses.field(default=(), repr=False)
 
 
 class Traced(struct.PyTreeNode):
@@ -80,7 +82,9 @@ def _trace(function: Callable[..., Any], examples: tuple[Any, ...]) -> Traced:
         closed = jax.make_jaxpr(lambda *args: jaxprs.evaluate(outer, jax.tree.leaves(args)))(*examples)
     jaxpr, numbers = _lift_numbers(jaxprs.edited(closed, lambda equation: _keep_cast(_allow_vmap(equation))))
     structure = jax.tree.structure(output)
-    return Traced(numbers, Program(jaxpr, structure, (jaxprs.fingerprint(jaxpr), _own_derivatives(jaxpr))))
+    derivatives = _own_derivatives(jaxpr)
+    rules = () if derivatives else _tangent_rules(jaxpr)
+    return Traced(numbers, Program(jaxpr, structure, (jaxprs.fingerprint(jaxpr), derivatives), rules=rules))
 
 
 def _lift_numbers(closed: Any) -> tuple[Jaxpr, list[Any]]:
@@ -121,7 +125,7 @@ def _keep_cast(equation: JaxprEqn) -> JaxprEqn:
 def _own_derivatives(jaxpr: Jaxpr) -> Hashable:
     """What the user's `custom_jvp` and `custom_vjp` rules compute, which the forward trace does not show."""
     rules = (equation for equation in jaxprs.equations(jaxpr) if equation.primitive in primitives.CUSTOM_RULES)
-    if all(map(jaxprs.known_function, rules)):
+    if all(rule.primitive is p.custom_jvp_call_p and jaxprs.known_function(rule) for rule in rules):
         return None
 
     def pull_back(*args: Any) -> Any:
@@ -130,3 +134,14 @@ def _own_derivatives(jaxpr: Jaxpr) -> Hashable:
 
     shapes = (jax.ShapeDtypeStruct(variable.aval.shape, variable.aval.dtype) for variable in jaxpr.invars)
     return jaxprs.fingerprint(jax.make_jaxpr(pull_back)(*shapes))
+
+
+def _tangent_rules(jaxpr: Jaxpr) -> Hashable:
+    """What each `custom_jvp` rule computes. A function of JAX's, such as `jnp.sign`, may have a user's rule."""
+
+    def traced_rule(equation: JaxprEqn) -> Any:
+        no_zeros = [False] * (len(equation.invars) - equation.params["num_consts"])
+        return equation.params["jvp_jaxpr_fun"].call_wrapped(*no_zeros)
+
+    rules = (equation for equation in jaxprs.equations(jaxpr) if equation.primitive is p.custom_jvp_call_p)
+    return jaxprs.fingerprint(list(map(traced_rule, rules)))

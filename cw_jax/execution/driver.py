@@ -81,7 +81,7 @@ class Driver:
         self.buffer, self.chunking, self.bar, self.strict = buffer, chunking, bar, strict
         self.call, self.layout, self.hosts = buffer.call, chunking.layout, Hosts(chunking.layout.mesh)
         job, judge = self.hosts.replicate((chunking.job(self.call), self.call.judge(self.layout.slots)))
-        self.programs = Programs(job, judge, self.layout, reuse_memory=True)
+        self.programs = Programs(job, judge, self.layout, private=True)
         self.stop, self.lock, self.unrepeatable = threading.Event(), threading.Lock(), False
 
     def attack_missing_rows(self) -> None:

@@ -14,6 +14,7 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from cw_jax._jaxpr import context, explicit_sharding
+from cw_jax._jaxpr.executables import has_default_layout
 from cw_jax.core import engine, verdict
 from cw_jax.core.result import Result
 from cw_jax.core.rows import Row
@@ -29,7 +30,7 @@ class Programs(NamedTuple):
     job: engine.Job
     judge: verdict.Judge
     layout: Layout
-    reuse_memory: bool = False  # If so, `advance` uses up its rows.
+    private: bool = False  # The user never sees the rows, so programs may come from disk, and `advance` use them up.
 
     def clean_pass(self, inputs: Inputs, counts: chex.Array) -> Row:
         return self._clean_pass(inputs, counts)()
@@ -60,28 +61,35 @@ class Programs(NamedTuple):
             list(pool.map(operator.call, in_turn()))
 
     def _clean_pass(self, inputs: Inputs, counts: chex.Array) -> functools.partial[Any]:
-        return bound(engine.clean_pass, self.layout, self.job.setting, inputs, counts)
+        return bound(engine.clean_pass, self.layout, self.job.setting, inputs, counts, saved=self.private)
 
     def _initialize(self, rows: Row, counts: chex.Array) -> functools.partial[Any]:
-        return bound(engine.initialize, self.layout, self.job, rows, counts)
+        return bound(engine.initialize, self.layout, self.job, rows, counts, saved=self.private)
 
     def _advance(self, rows: Row, steps: chex.Array) -> functools.partial[Any]:
         hot = not self.job.is_brief
-        return bound(engine.advance, self.layout, self.job, rows, steps, donate=self.reuse_memory, hot=hot)
+        return bound(
+            engine.advance, self.layout, self.job, rows, steps, saved=self.private, donate=self.private, hot=hot
+        )
 
     def _finish(self, rows: Row, counts: chex.Array) -> functools.partial[Any]:
-        return bound(verdict.finish, self.layout, self.judge, rows._replace(state=None), counts)
+        return bound(verdict.finish, self.layout, self.judge, rows._replace(state=None), counts, saved=self.private)
 
 
 def bound(
-    function: Callable[..., Any], layout: Layout, *args: chex.ArrayTree, donate: bool = False, hot: bool = False
+    function: Callable[..., Any],
+    layout: Layout,
+    *args: chex.ArrayTree,
+    saved: bool = True,
+    donate: bool = False,
+    hot: bool = False,
 ) -> functools.partial[Any]:
     """`function(shared, rows, number, slots)` as a compiled program, ready to call on these arguments."""
     leaves, structure = jax.tree.flatten(args)
     is_traced = context.under_trace() or context.is_traced(leaves)
     # Only the outermost jit may take compiler options.
     options = () if is_traced else tuple(context.compiler_options(first_device(layout.mesh).platform, hot).items())
-    placement = None if is_traced or context.jit_is_disabled() else _placement(layout, leaves)
+    placement = _placement(layout, args) if saved and not is_traced and not context.jit_is_disabled() else None
     signature = structure, tuple(map(context.type_of, leaves)), placement and context.settings()
     return functools.partial(_compiled(function, layout, options, donate, placement, signature), *args)
 
@@ -91,13 +99,13 @@ def forget() -> None:
     _compiled.cache_clear()
 
 
-def _placement(layout: Layout, leaves: list[Any]) -> Placement | None:
+def _placement(layout: Layout, args: tuple[chex.ArrayTree, ...]) -> Placement | None:
     """None leaves it to JAX, as for weights that the user has spread over a mesh."""
-    if not jax.sharding.get_abstract_mesh().empty:
+    if not jax.sharding.get_abstract_mesh().empty or not all(map(has_default_layout, jax.tree.leaves(args[0]))):
         return None
     if isinstance(mesh := layout.mesh, Mesh):
         return Placement(NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec(INPUTS)))
-    homes = {leaf.sharding for leaf in leaves if getattr(leaf, "committed", False)}
+    homes = {leaf.sharding for leaf in jax.tree.leaves(args) if getattr(leaf, "committed", False)}
     if mesh is not None or len(homes) > 1 or not all(isinstance(home, SingleDeviceSharding) for home in homes):
         return None
     home = homes.pop() if homes else SingleDeviceSharding(first_device(None))
