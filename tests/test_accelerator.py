@@ -96,6 +96,13 @@ def test_a_step_has_no_gather_or_scatter(name, mnist):
     assert "stablehlo.gather" not in text and "stablehlo.scatter" not in text
 
 
+@pytest.mark.parametrize(("passes", "burst"), [(1, 1), (10, 5), (11, 1), (40, 8), (101, 8)])
+def test_a_short_search_ends_with_a_burst(passes, burst):
+    with shaping_programs():
+        call = Call.on_host(cw.attacks.within("linf", 0.1, passes=passes), known.two_classes(), known.X, None, {})
+        assert Chunking.fit(call, whole=True).burst == burst
+
+
 def test_a_scan_over_layers_is_budgeted_for_each():
     def kept(layers):
         def model(x):

@@ -157,7 +157,7 @@ def pooling(size):
 def test_each_rewrite_fires_inside_an_attack(module, form, layer, channels, kernel):
     module, weights = importlib.import_module(f"cw_jax._jaxpr.cpu.{module}"), np.ones(kernel, np.float32)
     replacing._jitted.cache_clear()
-    with mock.patch.object(module, form, wraps=getattr(module, form)) as rewrite:
+    with mock.patch.object(module, form, wraps=getattr(module, form)) as rewrite, jax.default_device("cpu"):
         x = np.zeros((1, 17, 17, channels), np.float32)
         stepper = cw.baselines.igs().stepper(lambda x: layer(x, weights)[:, 0, :2, 0], x)
         jax.eval_shape(stepper.step, jax.eval_shape(stepper.init))

@@ -39,6 +39,10 @@ class Attack(struct.PyTreeNode):
             raise TypeError(f"{type(self).__name__} must be a subclass of cw.Method as well as of cw.Attack.")
         return self
 
+    def most_passes(self) -> int | None:
+        """Of one search, if that is known."""
+        return None
+
     def advice(self) -> str:
         """What to change if an input was not fooled."""
         return ""

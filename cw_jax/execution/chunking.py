@@ -12,7 +12,6 @@ from cw_jax.core.lanes import Lanes
 from cw_jax.execution.call import Call
 from cw_jax.execution.layout import Layout, arranged, best_lanes
 from cw_jax.execution.memory import TOO_LARGE
-from cw_jax.models.classifier import Classifier
 
 BLOCKS_PER_CHUNK = 32  # Inputs waiting for a slot keep the slots busy while quick inputs finish.
 NARROWING = 4
@@ -53,9 +52,7 @@ class Chunking:
         if whole:
             most_slots *= WIDENING if on_cpu and mesh is None and cores() > 1 and not model.calls_back else 1
             slots = math.ceil((share := math.ceil(count / layout.shards)) / math.ceil(share / most_slots))
-            return cls(
-                Layout(slots, mesh), grouping, math.ceil(share / slots), 1, burst(model, slots * own_lanes, on_cpu)
-            )
+            return cls(Layout(slots, mesh), grouping, math.ceil(share / slots), 1, _burst(call, slots * own_lanes))
 
         # XLA gains little from threads within one small convolution, so each core gets inputs of its own.
         # A model that runs in a callback, as PyTorch's do, has its own threads.
@@ -74,8 +71,7 @@ class Chunking:
         # A lone slot is never idle, and with slots to spare no input waits. One block compiles faster.
         is_roomy = is_brief or most_slots > share
         blocks = 1 if slots == 1 or is_roomy else blocks if limit is None else min(blocks, limit // slots)
-        steps = burst(model, slots * own_lanes, on_cpu)
-        return cls(Layout(slots, mesh), grouping, max(1, blocks), workers, steps, is_brief)
+        return cls(Layout(slots, mesh), grouping, max(1, blocks), workers, _burst(call, slots * own_lanes), is_brief)
 
     def job(self, call: Call) -> Job:
         return Job(call.setting, call.norm, call.method, self.lanes, call.keeps_history, self.burst, self.is_brief)
@@ -101,9 +97,15 @@ class Chunking:
         return Chunking(layout, Lanes(math.ceil(lanes.capacity / 2), lanes.devices), 1, 1)
 
 
-def burst(model: Classifier, lanes: int, on_cpu: bool) -> int:
+def _burst(call: Call, lanes: int) -> int:
     """How many steps to take for each wait for the host."""
-    return 1 if on_cpu or model.calls_back or lanes * model.kept_for_gradient > SHORT_STEP_VALUES else BURST
+    model, passes = call.setting.model, call.attack.most_passes()
+    if call.setting.platform == "cpu" or model.calls_back or lanes * model.kept_for_gradient > SHORT_STEP_VALUES:
+        return 1
+    if passes is None or (steps := passes // model.draws.per_pass) >= BURST**2:
+        return BURST
+    # A short search, as in training, must not run on to the end of a burst.
+    return max(length for length in range(1, BURST + 1) if steps % length == 0)
 
 
 def cores() -> int:

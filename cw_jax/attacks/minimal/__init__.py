@@ -38,6 +38,9 @@ class Searching(Attack):
         restarts = "" if self.restarts == 1 else f", restarts={self.restarts}"
         return f"{builder}({', '.join([describe(self.norm), *arguments])}, passes={self.passes}{objective}{restarts})"
 
+    def most_passes(self) -> int:
+        return self.passes
+
     def steps(self, task: Task) -> int:
         return max(1, self.passes // task.model.draws.per_pass)
 
