@@ -23,41 +23,63 @@ _compiling = threading.local()
 jax.monitoring.register_event_listener(lambda event, **_: getattr(_compiling, "events", set()).add(event))
 
 
-class Executable(NamedTuple):
-    """It takes all its arguments, used or not. They and its outputs are plain arrays, with no weak types."""
+class Interface(NamedTuple):
+    """Arguments and outputs are plain arrays, with no weak types."""
 
-    loaded: Any
+    used: list[int]  # The arguments that XLA takes. With `keep_unused`, JAX would never free the program.
     output: Any  # The shapes, with their shardings.
     lowered: Any = None  # It owns the callbacks, if there are any.
+
+    @classmethod
+    def of(cls, lowered: jax.stages.Lowered, output: Any) -> Self:
+        used = sorted(lowered._lowering.compile_args["kept_var_idx"])
+        return cls(used, output, lowered if _callbacks(lowered) else None)
+
+    def encoded(self, known: PyTreeDef) -> bytes:
+        """On one line. Raises `NotPortable`."""
+        shapes, structure = jax.tree.flatten(self.output)
+        if self.lowered or any(_is_key(shape) and shape.dtype != jax.random.key_dtype() for shape in shapes):
+            raise portable.NotPortable("a callback, or a key of another kind than the default")
+        arrays = [(shape.shape, None if _is_key(shape) else shape.dtype.name) for shape in shapes]
+        return json.dumps([self.used, portable.encoded(structure, known), arrays]).encode()
+
+    @classmethod
+    def decoded(cls, text: bytes, known: PyTreeDef, sharding: Sharding) -> Self:
+        used, structure, arrays = json.loads(text)
+        shapes = (
+            jax.ShapeDtypeStruct(tuple(shape), jnp.dtype(dtype) if dtype else jax.random.key_dtype(), sharding=sharding)
+            for shape, dtype in arrays
+        )
+        return cls(used, portable.decoded(structure, known).unflatten(shapes))
+
+
+class Executable(NamedTuple):
+    loaded: Any
+    interface: Interface
     is_fresh: bool = False  # On a CPU, a program that was itself loaded is saved without its code.
 
     @classmethod
-    def compiled(cls, lowered: jax.stages.Lowered, output: Any) -> Self:
+    def compiled(cls, lowered: jax.stages.Lowered, interface: Interface) -> Self:
         events = _compiling.events = set[str]()
         loaded = lowered.compile().runtime_executable()
         is_known = ASKED_JAX_CACHE in events or not jax.config.values["jax_compilation_cache_dir"]
-        return cls(
-            loaded, output, lowered if callbacks(lowered) else None, is_known and FOUND_IN_JAX_CACHE not in events
-        )
+        return cls(loaded, interface, is_known and FOUND_IN_JAX_CACHE not in events)
 
     @classmethod
-    def load(cls, code: bytes, sharding: Sharding, output: Any, lowered: jax.stages.Lowered | None = None) -> Self:
-        devices, hosted = xla_client.DeviceList(tuple(_devices(sharding))), callbacks(lowered) if lowered else []
-        loaded = devices[0].client.deserialize_executable(code, devices, None, *[hosted] * bool(hosted))
-        return cls(loaded, output, lowered if hosted else None)
+    def load(cls, code: bytes, interface: Interface, sharding: Sharding) -> Self:
+        devices = xla_client.DeviceList(tuple(_devices(sharding)))
+        callbacks = [_callbacks(interface.lowered)] if interface.lowered else []
+        return cls(devices[0].client.deserialize_executable(code, devices, None, *callbacks), interface)
 
     def code(self) -> bytes:
         return self.loaded.serialize()
 
     def __call__(self, leaves: Sequence[jax.Array]) -> Any:
-        arrays = [jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in leaves]
+        used = (leaves[index] for index in self.interface.used)
+        arrays = [jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in used]
         shards = self.loaded.execute_sharded(arrays).disassemble_into_single_device_arrays()
-        shapes, structure = jax.tree.flatten(self.output)
+        shapes, structure = jax.tree.flatten(self.interface.output)
         return structure.unflatten(map(_joined, shapes, shards))
-
-
-def callbacks(lowered: jax.stages.Lowered) -> list[Any]:
-    return list(lowered._lowering.compile_args["host_callbacks"])
 
 
 def outputs(traced: jax.stages.Traced, sharding: Sharding) -> Any:
@@ -86,21 +108,8 @@ def hardware(sharding: Sharding) -> tuple[Any, ...]:
     return topology, devices[0].client.platform_version, [(device.id, device.device_kind) for device in devices]
 
 
-def encoded(output: Any, known: PyTreeDef) -> bytes:
-    """Raises `NotPortable`."""
-    shapes, structure = jax.tree.flatten(output)
-    if any(_is_key(shape) and shape.dtype != _key_dtype() for shape in shapes):
-        raise portable.NotPortable("a key of another kind than the default")
-    arrays = [(shape.shape, None if _is_key(shape) else shape.dtype.name) for shape in shapes]
-    return json.dumps([portable.encoded(structure, known), arrays]).encode()
-
-
-def decoded(text: bytes, known: PyTreeDef, sharding: Sharding) -> Any:
-    structure, arrays = json.loads(text)
-    return portable.decoded(structure, known).unflatten(
-        jax.ShapeDtypeStruct(tuple(shape), jnp.dtype(dtype) if dtype else _key_dtype(), sharding=sharding)
-        for shape, dtype in arrays
-    )
+def _callbacks(lowered: jax.stages.Lowered) -> list[Any]:
+    return list(lowered._lowering.compile_args["host_callbacks"])
 
 
 def _devices(sharding: Sharding) -> list[Any]:
@@ -117,7 +126,3 @@ def _joined(shape: jax.ShapeDtypeStruct, shards: list[jax.Array]) -> jax.Array:
 
 def _is_key(array: Any) -> bool:
     return not isinstance(array.dtype, np.dtype)
-
-
-def _key_dtype() -> Any:
-    return jax.random.key_dtype()

@@ -12,7 +12,7 @@ import jax
 from jax.sharding import Sharding
 
 from cw_jax._jaxpr import context, executables, portable
-from cw_jax._jaxpr.executables import Executable
+from cw_jax._jaxpr.executables import Executable, Interface
 from cw_jax.files import cache
 
 
@@ -61,8 +61,9 @@ class Program:
         if (key := self._key(structure, leaves)) and (entry := cache.read(key)):
             header, _, code = entry.partition(b"\n")
             with contextlib.suppress(portable.NotPortable):  # A class that it names has not been imported.
-                self.output = executables.decoded(header, structure, self.placement.rows)
-                return lambda: self._load(code) or self._lower(shapes, key)()
+                interface = Interface.decoded(header, structure, self.placement.rows)
+                self.output = interface.output
+                return lambda: self._load(code, interface) or self._lower(shapes, key)()
         return self._lower(shapes, key)
 
     def _lower(self, shapes: tuple[Any, ...], key: str | None) -> Callable[[], object]:
@@ -71,21 +72,21 @@ class Program:
         if not executables.is_plain(traced):
             self.is_ready = True
             return lambda: None
-        lowered = traced.lower()
-        if key and not executables.callbacks(lowered):
+        interface = Interface.of(lowered := traced.lower(), self.output)
+        if key:
             with contextlib.suppress(portable.NotPortable):
-                header = executables.encoded(self.output, jax.tree.structure(shapes))
-                return lambda: self._compile(lowered, key, header + b"\n")
+                header = interface.encoded(jax.tree.structure(shapes))
+                return lambda: self._compile(lowered, interface, key, header + b"\n")
         code = cache.read(key) if (key := self._key() and self._key(lowered.as_text())) else None
-        return lambda: None if code and self._load(code, lowered) else self._compile(lowered, key, b"")
+        return lambda: None if code and self._load(code, interface) else self._compile(lowered, interface, key, b"")
 
-    def _load(self, code: bytes, lowered: jax.stages.Lowered | None = None) -> bool:
+    def _load(self, code: bytes, interface: Interface) -> bool:
         with contextlib.suppress(jax.errors.JaxRuntimeError):
-            self.executable, self.is_ready = Executable.load(code, self.placement.rows, self.output, lowered), True
+            self.executable, self.is_ready = Executable.load(code, interface, self.placement.rows), True
         return self.is_ready
 
-    def _compile(self, lowered: jax.stages.Lowered, key: str | None, header: bytes) -> None:
-        self.executable, self.is_ready = (executable := Executable.compiled(lowered, self.output)), True
+    def _compile(self, lowered: jax.stages.Lowered, interface: Interface, key: str | None, header: bytes) -> None:
+        self.executable, self.is_ready = (executable := Executable.compiled(lowered, interface)), True
         if key and executable.is_fresh:
             with contextlib.suppress(jax.errors.JaxRuntimeError):  # Not every backend can save a program.
                 cache.write(key, header + executable.code())

@@ -140,4 +140,4 @@ def _compiled(
     if placement is None:
         return jit(on_mesh)
     identity = function, layout.slots, options, donate, context.settings()
-    return Program(jit(on_mesh, keep_unused=True, out_shardings=placement.rows), placement, identity)
+    return Program(jit(on_mesh, out_shardings=placement.rows), placement, identity)
