@@ -12,6 +12,7 @@ import numpy as np
 from flax import nnx
 
 import cw_jax as cw
+from cw_jax import cli
 from cw_jax.models.classifier import Classifier
 from cw_jax.norms import NAMES
 from experiments.benchmark import timing_models
@@ -127,7 +128,10 @@ def _in_a_new_process(script, *arguments, **variables):
 
 def _python(*arguments, **variables):
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, check=True, env=os.environ | variables).stdout
+    done = subprocess.run(command, capture_output=True, env=os.environ | variables)
+    if done.returncode not in (0, cli.WARNED):
+        raise RuntimeError(done.stderr.decode())
+    return done.stdout
 
 
 SUITES = {suite.__name__: suite for suite in (idle, growth, startup, inception)}

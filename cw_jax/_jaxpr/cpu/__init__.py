@@ -42,6 +42,8 @@ def tuned[Output](function: Callable[[], Output], *, hot: bool = True, brief: bo
         return jax.tree.structure(output).unflatten(called(plain, plain.consts))
     if hot:
         fast = replaced(fast, {primitives.add_jaxvals_p: joined_gradients})
+    if brief:  # It is run where it is traced, so the other platforms' form would only cost time.
+        return jax.tree.structure(output).unflatten(called(fast, moved.consts))
     values = jax.lax.platform_dependent(
         cpu=lambda: called(fast, moved.consts), default=lambda: called(plain, plain.consts)
     )
