@@ -23,7 +23,7 @@ import numpy as np
 
 import cw_jax as cw
 from cw_jax.core.arguments import require_budget
-from cw_jax.files import atomic, paths
+from cw_jax.files import atomic, cache, paths
 from cw_jax.files.models import HUB
 from cw_jax.models.black_box import BlackBox
 from cw_jax.norms import NAMES
@@ -48,6 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         atexit.register(gc.freeze)
     try:
         with warnings.catch_warnings():
+            _cache_other_programs()
             warnings.showwarning = lambda message, *_, **__: _print_line("warning", str(message))
             return _evaluate(arguments) if arguments.command else _demo()
     except KeyboardInterrupt:
@@ -58,6 +59,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         kind = "" if isinstance(error, ValueError | OSError | ImportError) else f"{type(error).__name__}: "
         _print_line("error", " ".join([f"{kind}{error}", *getattr(error, "__notes__", ())]))
         return FAILED
+
+
+def _cache_other_programs() -> None:
+    """Building a model can compile many small programs. The command owns its process, so JAX's cache keeps them."""
+    if cache.size_limit() and jax.config.values["jax_compilation_cache_dir"] is None:
+        with contextlib.suppress(OSError):
+            cache.folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+            (folder := cache.folder() / "jax").mkdir(exist_ok=True)
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+            jax.config.update("jax_compilation_cache_max_size", int(min(cache.size_limit() / 10, sys.maxsize)))
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+            warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
 
 
 def _spell_in_ascii(error: UnicodeError) -> tuple[bytes, int]:

@@ -25,6 +25,10 @@ def size_limit() -> float:
     raise ValueError(f"{SIZE} must be a number of megabytes, or 0 for no cache; got {text!r}.")
 
 
+def folder() -> Path:
+    return paths.expand(os.environ.get(FOLDER) or platformdirs.user_cache_path("cw_jax") / "programs")
+
+
 def read(key: str) -> bytes | None:
     with contextlib.suppress(OSError, zlib.error):
         content = (path := _path(key)).read_bytes()
@@ -42,12 +46,12 @@ def write(key: str, content: bytes) -> None:
         (path := _path(key)).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         if len(packed) + CHECKSUM_BYTES <= size_limit():
             atomic.write(path, _checksum(key, packed) + packed)
-        _drop_least_used(path.parent)
+        _drop_least_used()
 
 
-def _drop_least_used(folder: Path) -> None:
+def _drop_least_used() -> None:
     entries, room = [], size_limit()
-    for path in folder.glob(f"*{SUFFIX}"):
+    for path in folder().glob(f"*{SUFFIX}"):
         with contextlib.suppress(FileNotFoundError):  # Another process has dropped it.
             entries.append(((status := path.stat()).st_mtime_ns, status.st_size, path))
     for _, size, path in sorted(entries, reverse=True):
@@ -56,7 +60,7 @@ def _drop_least_used(folder: Path) -> None:
 
 
 def _path(key: str) -> Path:
-    return paths.expand(os.environ.get(FOLDER) or platformdirs.user_cache_path("cw_jax") / "programs") / (key + SUFFIX)
+    return folder() / (key + SUFFIX)
 
 
 def _checksum(key: str, packed: bytes) -> bytes:
