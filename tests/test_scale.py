@@ -39,14 +39,14 @@ def test_more_inputs_compile_nothing_new():
     assert seen == []
 
 
-@pytest.mark.parametrize("placed", quick([None, "weights", "mesh"], None))
-def test_each_program_is_compiled_once(placed):
+@pytest.mark.parametrize("case", quick([None, "weights", "mesh", "history"], None))
+def test_each_program_is_compiled_once(case):
     programs.forget()
     model, x = known.random_linear(0, count=200)
-    model = jax.device_put(model, jax.devices()[0]) if placed == "weights" else model
-    mesh = jax.make_mesh((1,), ("d",), devices=jax.devices()[:1]) if placed == "mesh" else None
+    model = jax.device_put(model, jax.devices()[0]) if case == "weights" else model
+    mesh = jax.make_mesh((1,), ("d",), devices=jax.devices()[:1]) if case == "mesh" else None
     with compilations() as seen:
-        run(MINIMAL, model, x, mesh=mesh)
+        run(MINIMAL, model, x, mesh=mesh, history=case == "history")
     assert sorted(event["fun_name"] for event in seen if event["fun_name"] in PROGRAMS) == PROGRAMS
 
 
