@@ -65,8 +65,7 @@ def _cache_other_programs() -> None:
     """Building a model can compile many small programs. The command owns its process, so JAX's cache keeps them."""
     if cache.size_limit() and jax.config.values["jax_compilation_cache_dir"] is None:
         with contextlib.suppress(OSError):
-            cache.folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-            (folder := cache.folder() / "jax").mkdir(exist_ok=True)
+            (folder := cache.made_folder() / "jax").mkdir(exist_ok=True)
             jax.config.update("jax_compilation_cache_dir", str(folder))
             jax.config.update("jax_compilation_cache_max_size", int(min(cache.size_limit() / 10, sys.maxsize)))
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -192,7 +191,7 @@ def _evaluate(arguments: argparse.Namespace) -> int:
     budgets: dict[str | cw.Norm, list[float]] = defaultdict(list)
     for norm, sizes in arguments.budget or ():
         budgets[norm] += sizes
-    evaluate = cw.evaluate
+    evaluate = cw.evaluate  # Imported first, so that two threads do not import at once.
     drawing = _imported_meanwhile()
     evaluation = evaluate(
         model,

@@ -77,7 +77,7 @@ def test_bursts_change_no_result(name):
         shaped = run(ALL[name], model, x, chunk_size=32)
     assert np.array_equal(shaped.status, plain.status)
     assert shaped.distance[plain.success].mean() == pytest.approx(plain.distance[plain.success].mean(), rel=0.01)
-    assert shaped.passes.mean() == pytest.approx(plain.passes.mean(), rel=0.3)
+    assert shaped.passes.mean() == pytest.approx(plain.passes.mean(), rel=0.3 if name == "lbfgs" else 0.1)
 
 
 @pytest.mark.parametrize("name", quick(compiler_suites.ATTACKS, "minimal l2"))

@@ -30,7 +30,7 @@ UNUSABLE = {
     "NumPy.*black_box": lambda x: np.asarray(x) @ WEIGHTS,
     "`if`.*jnp.where": lambda x: T(x) if x.sum() > 0 else -T(x),
     "a batch of 32, but not of 1": lambda x: T(x.reshape(32, 4)),
-    "a batch of 1, but not of": lambda x: T(x.reshape(1, 4)),
+    "a batch of 1, but not of (11|19)": lambda x: T(x.reshape(1, 4)),
     "more than a batch: 'x'": lambda weights, x: x @ weights,
     "tokens": lambda x: jnp.asarray(WEIGHTS)[x].sum(1),
     "must be callable": {"weights": WEIGHTS},

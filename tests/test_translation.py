@@ -192,7 +192,8 @@ def test_a_bare_module_is_translated_and_follows_its_weights():
     module.register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
     result = run(ATTACK, module, X)
     assert_close_above(result.distance, 0.2)
-    assert result.record.framework == TRANSLATED and TRANSLATED in str(result) and sum(rows) < 100
+    assert result.record.framework == TRANSLATED and TRANSLATED in str(result)
+    assert sum(rows) < (50 if jax.default_backend() == "cpu" else 60)  # An accelerator's verdict has more padding.
     module.bias.data[1] += 0.5
     with compilations() as seen:
         assert_close_above(run(ATTACK, module, X).distance, 0.1)

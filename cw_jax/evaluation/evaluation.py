@@ -72,7 +72,7 @@ class Evaluation(Findings):
             folder: Where to write.
             overwrite: Whether to replace an earlier report there.
         """
-        folders.write(paths.expand(folder), self, self.to_html(), overwrite)
+        folders.write(paths.expand(folder), self, overwrite)
 
     def _repr_html_(self) -> str:
         # A frame keeps the page's style out of the notebook.

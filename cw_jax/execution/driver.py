@@ -104,7 +104,7 @@ class Driver:
         fresh = self.hosts.least(not buffer.finished.any() and not (checkpoint and checkpoint.has_rows()))
         probes = np.arange(min(count, FIRST_INPUTS, self.chunking.size * self.layout.shards))
         chunks = self.chunking.split(np.arange(count)) if fresh else [probes]
-        first = self._clean_pass(chunks[0], self.call.rows(chunks[0]))
+        first = self._clean_pass(chunks[0], self.call.rows(chunks[0]), prepare=True)
         self._check(first)
         if checkpoint:
             behaviour = self.hosts.fetch(Behaviour(first.rows.clean.logits, first.rows.clean.gradient))
@@ -116,10 +116,11 @@ class Driver:
             buffer.finished = self.hosts.least(buffer.finished)
         return ([first], chunks[1:]) if fresh else ([], self.chunking.split(np.flatnonzero(~buffer.finished)))
 
-    def _clean_pass(self, indices: np.ndarray, inputs: Inputs) -> Chunk:
+    def _clean_pass(self, indices: np.ndarray, inputs: Inputs, prepare: bool = False) -> Chunk:
         assignment = self.layout.assign(len(indices), self.chunking.size)
         placed, counts = self.hosts.shard((take(inputs, assignment.sources), assignment.counts))
-        self.programs.prepare(placed, counts)
+        if prepare:
+            self.programs.prepare(placed, counts)
         return Chunk(indices, assignment, self.programs.clean_pass(placed, counts))
 
     def _check(self, chunk: Chunk) -> None:

@@ -29,6 +29,12 @@ def folder() -> Path:
     return paths.expand(os.environ.get(FOLDER) or platformdirs.user_cache_path("cw_jax") / "programs")
 
 
+def made_folder() -> Path:
+    # A program is code, so no other user may put one here.
+    folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder()
+
+
 def read(key: str) -> bytes | None:
     with contextlib.suppress(OSError, zlib.error):
         content = (path := _path(key)).read_bytes()
@@ -42,10 +48,9 @@ def read(key: str) -> bytes | None:
 def write(key: str, content: bytes) -> None:
     packed = zlib.compress(content, level=1)
     with contextlib.suppress(OSError):
-        # A program is code, so no other user may put one here.
-        (path := _path(key)).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        made_folder()
         if len(packed) + CHECKSUM_BYTES <= size_limit():
-            atomic.write(path, _checksum(key, packed) + packed)
+            atomic.write(_path(key), _checksum(key, packed) + packed)
         _drop_least_used()
 
 

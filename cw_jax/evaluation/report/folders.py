@@ -30,9 +30,11 @@ def require_free(folder: Path, overwrite: bool, own_norms: Iterable[str] = ()) -
         )
 
 
-def write(folder: Path, findings: Findings, html: str, overwrite: bool) -> None:
+def write(folder: Path, findings: Findings, overwrite: bool) -> None:
+    from cw_jax.evaluation.report import page  # It needs matplotlib, which is slow to import.
+
     require_free(folder, overwrite, findings.results)
-    summary = exports.json_text(findings)
+    html, summary = page.page(findings), exports.json_text(findings)
     columns: dict[str, Any] = {f"distance in {norm}": distance for norm, distance in findings.distances.items()}
     columns |= {} if findings.x is None else {"x": results.storable(findings.x)}
     # The summary comes last, so that a folder left half written does not open as a mix of two evaluations.
