@@ -115,6 +115,15 @@ def test_a_model_that_was_mended_is_not_served_its_old_program(name):
 
 
 @pytest.mark.slow
+def test_a_part_that_is_placed_apart_from_the_model():
+    factor = jax.device_put(
+        np.ones(2, np.float32), jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], "d"), jax.P())
+    )
+    attack = cw.attacks.minimal(passes=50, objective=lambda logits, goal: goal.shortfall(factor * logits))
+    assert_close_above(again(attack, two_classes(), X)[0].distance, 0.2)
+
+
+@pytest.mark.slow
 def test_weights_in_a_layout_of_their_own():
     (weights, bias), device = two_classes().args, jax.sharding.SingleDeviceSharding(jax.devices()[0])
     weights = jax.device_put(weights, Format(Layout((1, 0)), device))

@@ -25,7 +25,7 @@ from cw_jax.execution.checkpoint import Behaviour, Checkpoint
 from cw_jax.execution.chunking import Chunking
 from cw_jax.execution.hosts import Hosts
 from cw_jax.execution.layout import Assignment
-from cw_jax.execution.programs import Programs
+from cw_jax.execution.programs import Programs, can_be_saved
 
 SLICE_SECONDS = 1.0
 # In a slice, if each is shorter than that. A call maps its memory anew, which for a large net costs a fifth of a step.
@@ -81,7 +81,9 @@ class Driver:
         self.buffer, self.chunking, self.bar, self.strict = buffer, chunking, bar, strict
         self.call, self.layout, self.hosts = buffer.call, chunking.layout, Hosts(chunking.layout.mesh)
         job, judge = self.hosts.replicate((chunking.job(self.call), self.call.judge(self.layout.slots)))
-        self.programs = Programs(job, judge, self.layout, private=True)
+        self.programs = Programs(
+            job, judge, self.layout, reuse_memory=True, saved=can_be_saved(job, judge, self.layout)
+        )
         self.stop, self.lock, self.unrepeatable = threading.Event(), threading.Lock(), False
 
     def attack_missing_rows(self) -> None:

@@ -30,7 +30,8 @@ class Programs(NamedTuple):
     job: engine.Job
     judge: verdict.Judge
     layout: Layout
-    private: bool = False  # The user never sees the rows, so programs may come from disk, and `advance` use them up.
+    reuse_memory: bool = False  # If so, `advance` uses up its rows.
+    saved: bool = False  # If so, the programs may come from disk.
 
     def clean_pass(self, inputs: Inputs, counts: chex.Array) -> Row:
         return self._clean_pass(inputs, counts)()
@@ -61,19 +62,19 @@ class Programs(NamedTuple):
             list(pool.map(operator.call, in_turn()))
 
     def _clean_pass(self, inputs: Inputs, counts: chex.Array) -> functools.partial[Any]:
-        return bound(engine.clean_pass, self.layout, self.job.setting, inputs, counts, saved=self.private)
+        return bound(engine.clean_pass, self.layout, self.job.setting, inputs, counts, saved=self.saved)
 
     def _initialize(self, rows: Row, counts: chex.Array) -> functools.partial[Any]:
-        return bound(engine.initialize, self.layout, self.job, rows, counts, saved=self.private)
+        return bound(engine.initialize, self.layout, self.job, rows, counts, saved=self.saved)
 
     def _advance(self, rows: Row, steps: chex.Array) -> functools.partial[Any]:
         hot = not self.job.is_brief
         return bound(
-            engine.advance, self.layout, self.job, rows, steps, saved=self.private, donate=self.private, hot=hot
+            engine.advance, self.layout, self.job, rows, steps, saved=self.saved, donate=self.reuse_memory, hot=hot
         )
 
     def _finish(self, rows: Row, counts: chex.Array) -> functools.partial[Any]:
-        return bound(verdict.finish, self.layout, self.judge, rows._replace(state=None), counts, saved=self.private)
+        return bound(verdict.finish, self.layout, self.judge, rows._replace(state=None), counts, saved=self.saved)
 
 
 def bound(
@@ -92,6 +93,11 @@ def bound(
     placement = _placement(layout, args) if saved and not is_traced and not context.jit_is_disabled() else None
     signature = structure, tuple(map(context.type_of, leaves)), placement and context.settings()
     return functools.partial(_compiled(function, layout, options, donate, placement, signature), *args)
+
+
+def can_be_saved(job: engine.Job, judge: verdict.Judge, layout: Layout) -> bool:
+    """The programs hand their rows to each other, so all four must have one placement."""
+    return _placement(layout, ((job, judge),)) == _placement(layout, (job.setting,))
 
 
 def forget() -> None:
