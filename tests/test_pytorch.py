@@ -1,5 +1,6 @@
 """PyTorch modules that run in PyTorch, behind a callback."""
 
+import dataclasses
 import gc
 import time
 import weakref
@@ -188,6 +189,15 @@ ROUNDING = {
 def test_the_coarsest_type_in_use_is_declared(name):
     build, bits = ROUNDING[name]
     assert declared_bits(build()) == bits
+
+
+def test_a_recurrent_modules_logits_are_taken_with_cudnn():
+    from cw_jax.models.pytorch.runner import Runner
+
+    enabled, module = [], Custom(lambda self, x: enabled.append(torch.backends.cudnn.enabled) or self.net(x))
+    runner = dataclasses.replace(Runner.of(module, X.dtype), recurrent=True)
+    runner.logits(X), runner.graph(X)
+    assert enabled == [True, False]
 
 
 def test_tf32_is_declared_only_where_allowed(monkeypatch):

@@ -70,8 +70,9 @@ def ours(attack, subject, targets=None, **options):
     wanted = {"labels": subject.labels} if targets is None else {"targets": targets}
     result = cw.run(attack, subject.flax, subject.x, **wanted, **OPTIONS | options)
     seconds = time.perf_counter() - began
-    if not _fooled(subject, _tensor(result.x), targets)[result.success].all():
-        raise AssertionError("A reported success does not hold on PyTorch's copy of the model.")
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # The precision that the result records.
+        if not _fooled(subject, _tensor(result.x), targets)[result.success].all():
+            raise AssertionError("A reported success does not hold on PyTorch's copy of the model.")
     if result.norm in ORDERS:
         delta = (result.x - subject.x).reshape(len(result.x), -1)[result.success]
         np.testing.assert_allclose(

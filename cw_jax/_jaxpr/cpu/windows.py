@@ -34,6 +34,6 @@ def interleaved(phases: Sequence[jax.Array], gaps: Sequence[int]) -> jax.Array:
     """One array from those of its elements at each position modulo `gaps`, in row-major order."""
     for axis, gap in reversed(list(enumerate(gaps))):
         if gap > 1:
-            groups = itertools.batched(phases, gap, strict=True)
+            groups = [phases[first : first + gap] for first in range(0, len(phases), gap)]
             phases = [lax.collapse(jnp.stack(group, axis + 1), axis, axis + 2) for group in groups]
     return phases[0]

@@ -107,7 +107,8 @@ class Runner:
     def modes(self, gradients: bool, autocast: dict[str, torch.dtype]) -> Iterator[None]:
         """A callback may run on a new thread or on the user's, so no mode is left to the thread."""
         with contextlib.ExitStack() as stack:
-            if self.recurrent:
+            # Logits alone are taken as the user takes them, since cuDNN may round them to TF32.
+            if self.recurrent and gradients:
                 stack.enter_context(torch.backends.cudnn.flags(enabled=False))
             if torch.is_inference_mode_enabled():
                 stack.enter_context(torch.inference_mode(False))
