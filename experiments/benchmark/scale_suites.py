@@ -13,7 +13,7 @@ from flax import nnx
 
 import cw_jax as cw
 from cw_jax import cli
-from cw_jax.models.classifier import Classifier
+from cw_jax._jaxpr import analysis
 from cw_jax.norms import NAMES
 from experiments.benchmark import timing_models
 from experiments.benchmark.measure import timed
@@ -56,7 +56,7 @@ def idle(bench):
 
     for norm in ("l0", "linf"):
         rows.clear()
-        with mock.patch.object(Classifier, "calls_back", False):  # So that the run is laid out as without one.
+        with mock.patch.object(analysis, "calls_back", return_value=False):  # The run is laid out as without one.
             passes = cw.run(getattr(cw.attacks, norm)(), model, x, labels, progress=False).passes
         wasted = f"{1 - passes.sum() / sum(rows):.1%}"
         yield {"attack": norm, "inputs": len(x), "fewest passes": passes.min(), "most": passes.max(), "idle": wasted}
