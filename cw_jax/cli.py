@@ -1,7 +1,6 @@
 """The `cw-jax` command."""
 
 import argparse
-import atexit
 import codecs
 import contextlib
 import gc
@@ -43,9 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="cw_jax.spell")
     arguments = _parser().parse_args(argv)
-    if argv is None:  # The process is ours, so the collector can skip JAX's modules, now and at exit.
+    if argv is None:  # The process is ours, so the collector can skip JAX's modules.
         gc.freeze()
-        atexit.register(gc.freeze)
     try:
         with warnings.catch_warnings():
             _cache_other_programs()
