@@ -10,6 +10,7 @@ import pytest
 
 import cw_jax as cw
 from cw_jax.execution import chunking, programs
+from cw_jax.execution.call import Call
 from tests import known
 from tests.known import X, assert_close_above, assert_real, compilations, observed, quick, run, two_classes
 from tests.scenarios import MINIMAL
@@ -48,6 +49,18 @@ def test_each_program_is_compiled_once(case):
     with compilations() as seen:
         run(MINIMAL, model, x, mesh=mesh, history=case == "history")
     assert sorted(event["fun_name"] for event in seen if event["fun_name"] in PROGRAMS) == PROGRAMS
+
+
+def test_only_short_work_gets_the_program_that_compiles_soonest(mnist, monkeypatch):
+    monkeypatch.setattr(chunking, "cores", lambda: 2)
+
+    def is_brief(count, passes):
+        with jax.default_device("cpu"):
+            call = Call.on_host(cw.attacks.minimal(passes=passes), mnist, cw.zoo.digits(count)[0], None, {})
+            return chunking.Chunking.fit(call).is_brief
+
+    assert is_brief(16, 1000) and is_brief(2, 10_000)
+    assert not is_brief(17, 100) and not is_brief(16, 10_000)
 
 
 def test_nearby_budgets_share_their_programs():

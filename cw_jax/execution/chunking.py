@@ -20,6 +20,8 @@ CHUNK_VALUES = 2**24  # But no more of them than this many input values, over al
 CPU_CHUNK_VALUES = 2**22
 SMALL_MODEL_VALUES = 2**20  # In all the lanes of one input.
 FEW_INPUTS = 8  # For each core.
+BRIEF_VALUES = 2**30  # In all passes of one core. Beyond that, a faster program repays its compiling.
+USUAL_PASSES = 1000  # Assumed of an attack that does not say.
 FEW_SLOTS, MOST_SPARE_SLOTS = 8, 16  # A small call has this many times fewer slots than a large one, up to this many.
 BURST = 8
 SHORT_STEP_VALUES = 2**27  # In all lanes. Beside a longer step, a wait for the host costs less than a burst's idle end.
@@ -60,7 +62,7 @@ class Chunking:
         share = power_of_two(count / layout.shards / workers)
         # A few inputs of a small model take less time to attack than to compile for, so all such counts get one size.
         is_small = not model.calls_back and model.kept_for_gradient * lanes <= SMALL_MODEL_VALUES
-        is_brief = is_small and on_cpu and count <= FEW_INPUTS * max(layout.shards * workers, 2)
+        is_brief = is_small and on_cpu and count <= _few_inputs(call) * max(layout.shards * workers, 2)
         few = min(max(1, most_slots // FEW_SLOTS), MOST_SPARE_SLOTS) if is_small else 1
         slots = min(most_slots, few if is_brief else max(share, few), limit or most_slots)
         values = slots * lanes * call.setting.threat.low.size
@@ -95,6 +97,12 @@ class Chunking:
         if lanes.capacity == self.blocks == self.workers == 1:
             raise MemoryError(TOO_LARGE)
         return Chunking(layout, Lanes(math.ceil(lanes.capacity / 2), lanes.devices), 1, 1)
+
+
+def _few_inputs(call: Call) -> float:
+    """The most for one core that take less time to attack than to compile for."""
+    passes = (call.attack.most_passes() or USUAL_PASSES) * call.method.lanes()
+    return min(FEW_INPUTS, BRIEF_VALUES / passes / max(call.setting.model.kept_for_gradient, 1))
 
 
 def _burst(call: Call, lanes: int) -> int:
