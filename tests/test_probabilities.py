@@ -117,8 +117,8 @@ def test_logits_are_left_alone(model):
 def test_every_attack_finds_what_it_does_on_the_logits(name):
     logits = two_classes(scale=100)
     plain, recovered = (run(ALL[name], model, X, [0]) for model in (logits, lambda x: softmax(logits(x))))
-    # A GPU keeps subnormal numbers.
-    assert softmax(logits(X))[0].tolist() == pytest.approx([1, 0], abs=1e-38, rel=0)
+    subnormal = 0 if jax.default_backend() == "cpu" else 1e-38  # A GPU keeps such numbers.
+    assert softmax(logits(X))[0].tolist() == pytest.approx([1, 0], abs=subnormal, rel=0)
     assert recovered.record.substitutions == RECOVERED
     np.testing.assert_allclose(recovered.distance, plain.distance, rtol=2e-3)
 

@@ -21,7 +21,7 @@ CPU_CHUNK_VALUES = 2**22
 SMALL_MODEL_VALUES = 2**20  # In all the lanes of one input.
 FEW_INPUTS = 8  # For each core.
 BRIEF_VALUES = 2**30  # In all passes of one core. Beyond that, a faster program repays its compiling.
-USUAL_PASSES = 1000  # Assumed of an attack that does not say.
+ASSUMED_PASSES = 1000  # Of an attack that does not say.
 FEW_SLOTS, MOST_SPARE_SLOTS = 8, 16  # A small call has this many times fewer slots than a large one, up to this many.
 BURST = 8
 SHORT_STEP_VALUES = 2**27  # In all lanes. Beside a longer step, a wait for the host costs less than a burst's idle end.
@@ -101,7 +101,7 @@ class Chunking:
 
 def _few_inputs(call: Call) -> float:
     """The most for one core that take less time to attack than to compile for."""
-    passes = (call.attack.most_passes() or USUAL_PASSES) * call.method.lanes()
+    passes = (call.attack.most_passes() or ASSUMED_PASSES) * call.method.lanes()
     return min(FEW_INPUTS, BRIEF_VALUES / passes / max(call.setting.model.kept_for_gradient, 1))
 
 
