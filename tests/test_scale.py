@@ -59,8 +59,8 @@ def test_only_short_work_gets_the_program_that_compiles_soonest(mnist, monkeypat
             call = Call.on_host(cw.attacks.minimal(passes=passes), mnist, cw.zoo.digits(count)[0], None, {})
             return chunking.Chunking.fit(call).is_brief
 
-    assert is_brief(16, 1000) and is_brief(2, 10_000)
-    assert not is_brief(17, 100) and not is_brief(16, 10_000)
+    assert is_brief(16, 100) and is_brief(8, 1000)
+    assert not is_brief(17, 100) and not is_brief(16, 1000)
 
 
 def test_nearby_budgets_share_their_programs():
