@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -78,6 +79,29 @@ def test_paths_at_home_with_warnings_and_output_in_ascii(tmp_path, monkeypatch):
     assert errors.startswith("cw-jax: warning: Skipped 1 file") and r"\u732b.txt" in errors and errors.count("\n") == 1
     assert "café" in (home / "é" / "report.html").read_text("utf-8") and any((home / "work").iterdir())
     assert list(tmp_path.iterdir()) == [home]
+
+
+@pytest.mark.slow
+def test_a_process_with_a_pytorch_model_ends_quietly(tmp_path):
+    """PyTorch's extensions print pages about leaks if its objects outlive the interpreter."""
+    pytest.importorskip("torch")
+    (tmp_path / "net.py").write_text("import torch\ntorch.manual_seed(0)\nbuild = lambda: torch.nn.Linear(4, 2).eval()")
+    np.savez(tmp_path / "data.npz", x=np.full((2, 4), 0.5, np.float32), y=[0, 1])
+    command = [
+        sys.executable,
+        "-m",
+        "cw_jax",
+        *QUICK,
+        "--model",
+        "net.py:build",
+        "--data",
+        "data.npz",
+        "--out",
+        "report",
+    ]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode in (0, cli.WARNED) and "Linf" in done.stdout
+    assert done.stderr == ""
 
 
 def test_a_read_only_folder_is_found_before_the_model_is_built(capsys):
