@@ -87,18 +87,8 @@ def test_a_process_with_a_pytorch_model_ends_quietly(tmp_path):
     pytest.importorskip("torch")
     (tmp_path / "net.py").write_text("import torch\ntorch.manual_seed(0)\nbuild = lambda: torch.nn.Linear(4, 2).eval()")
     np.savez(tmp_path / "data.npz", x=np.full((2, 4), 0.5, np.float32), y=[0, 1])
-    command = [
-        sys.executable,
-        "-m",
-        "cw_jax",
-        *QUICK,
-        "--model",
-        "net.py:build",
-        "--data",
-        "data.npz",
-        "--out",
-        "report",
-    ]
+    paths = ["--model=net.py:build", "--data=data.npz", "--out=report"]
+    command = [sys.executable, "-m", "cw_jax", *QUICK, *paths]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode in (0, cli.WARNED) and "Linf" in done.stdout
     assert done.stderr == ""
