@@ -63,6 +63,7 @@ def idle(bench):
 
 
 def growth(bench):
+    _in_a_new_process(GROWTH, 64)  # Compiling has a higher peak than any of these runs, so they load their programs.
     for count in (100, 1000, 10_000):
         count = round(count * bench.scale)
         seconds, peak, data = _in_a_new_process(GROWTH, count)
