@@ -71,6 +71,16 @@ def test_nearby_budgets_share_their_programs():
     assert seen == []
 
 
+@pytest.mark.parametrize("budgets", [(100, 300), (500, 1000)])
+def test_a_step_in_the_model_does_not_split_these_budgets_between_programs(budgets):
+    def structure(passes):
+        call = Call.on_host(cw.attacks.minimal(passes=passes), jax.numpy.round, np.eye(10, dtype=np.float32), None, {})
+        assert "round" in call.record().substitutions
+        return jax.tree.structure(call.method)
+
+    assert structure(budgets[0]) == structure(budgets[1])
+
+
 @pytest.mark.slow
 def test_the_direct_call_gives_each_core_its_share(monkeypatch):
     monkeypatch.setattr(chunking, "cores", lambda: 3)

@@ -48,8 +48,8 @@ class SuccessiveHalving(Descent):
     def of(cls, trials: Trials, passes: int, task: Task) -> "SuccessiveHalving":
         rivals, settings = min(task.goal.rival_count(task.output_shape), RIVALS), trials.settings
         size = round(rivals**settings.breadth * (passes / USUAL_PASSES) ** settings.breadth_growth)
-        size = min(max(size, 1), MOST_CANDIDATES) + bool(trials.steps)
-        return cls(trials, passes, size, power_of_two(max(size, LEAST_ROOM)))
+        size, twin = min(max(size, 1), MOST_CANDIDATES), bool(trials.steps)
+        return cls(trials, passes, size + twin, power_of_two(max(size, LEAST_ROOM)) + twin)
 
     def init(self, problem: Problem) -> State:
         clean, dtype, order = problem.clean, problem.x.dtype, jnp.arange(self.room, dtype=jnp.int32)
