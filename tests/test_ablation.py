@@ -16,6 +16,7 @@ def ablate(*args, **settings):
     return cw.ablate(*args, progress=False, **settings)
 
 
+@pytest.mark.slow
 def test_a_row_for_each_setting_and_input():
     def doubled(logits, goal):
         return 2 * cw.objectives.f6(logits, goal)
@@ -45,6 +46,7 @@ def test_numeric_settings_share_a_program():
     assert grid.summary.where(search=1.0)["success"].all()
 
 
+@pytest.mark.slow
 def test_target_cases_and_another_attack():
     grid = ablate(three_classes(), X, attack=cw.attacks.minimal, norm=["l2"], passes=np.array([100]), cases=True)
     assert len(grid.table.where(passes=100)) == 3 and len(grid.table.where(passes=7)["distance"]) == 0
@@ -98,6 +100,7 @@ def test_names_stay_text(tmp_path):
     assert "<b>" not in table._repr_html_()
 
 
+@pytest.mark.slow
 def test_transfer_needs_the_margin_that_the_receiver_adds():
     x, labels = np.r_[X, X, X + 0.4], [0, 0, 0]
     receivers = {

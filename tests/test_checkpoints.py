@@ -47,6 +47,7 @@ def test_a_checkpoint_tells_apart_defences_that_agree_on_the_inputs(tmp_path):
         run(MINIMAL, defended(0.6), X, checkpoint=tmp_path)
 
 
+@pytest.mark.slow
 def test_a_finished_checkpoint_costs_no_search(tmp_path):
     (linear, x), batches = known.random_linear(0), []
     model = observed(linear, batches.append)

@@ -34,7 +34,8 @@ def test_bpda_has_one_functions_values_and_the_others_gradient():
     assert (value, gradient) == (2, 5)
 
 
-@pytest.mark.parametrize("name", quick(["minimal-l2", "minimal-l0", "linf"], "minimal-l2"))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["minimal-l2", "minimal-l0", "linf"])
 def test_eot_successes_hold_at_the_rate_asked_for(name):
     result = run(SOME[name], cw.models.eot(noisy, success_rate=0.9), X, [0])
     assert result.success[0]
@@ -48,8 +49,9 @@ def test_draws_count_against_the_budget():
     assert dear.passes - cheap.passes == 160
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("answer", "slack"), [(lambda score: score, 0.01), (lambda score: score > 0, 0.05)])
-@pytest.mark.parametrize("name", quick(["minimal-l2", "l2"], "minimal-l2"))
+@pytest.mark.parametrize("name", ["minimal-l2", "l2"])
 def test_an_abstaining_model_must_be_fooled_with_confidence(name, answer, slack):
     model = cw.models.guarded(T, lambda x, logits: answer(jnp.abs(logits[:, 1]) - 0.5))
     assert_close_above(run(STRONG[name], model, X, [0]).distance, 0.3, slack)

@@ -7,7 +7,7 @@ import pytest
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 import cw_jax as cw
-from tests.known import ALL, X, quick, run, two_classes
+from tests.known import ALL, X, run, two_classes
 from tests.scenarios import launch
 
 
@@ -49,7 +49,8 @@ def exported(attack, model, x, mesh):
     return jax.export.export(program, platforms=["tpu"])(placed)
 
 
-@pytest.mark.parametrize("name", quick(ALL, "minimal-l2"))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ALL)
 def test_lowers_for_eight_tpu_cores(name, mnist):
     program = exported(ALL[name], mnist, cw.zoo.digits(13)[0], AbstractMesh((8,), ("cores",)))
     assert program.nr_devices == 8

@@ -40,11 +40,12 @@ def exact_elastic_net(model, x, beta):
     return minimize(lambda move: np.linalg.norm(move) + beta * move.sum(), room, bounds=bounds, constraints=reaches).fun
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "norm", "slack"),
     [
         (cw.attacks.minimal, ElasticNet, 0.01),
-        pytest.param(cw.attacks.minimal, WithProximal, 0.01, marks=pytest.mark.slow),
+        (cw.attacks.minimal, WithProximal, 0.01),
         (cw.attacks.l2, ElasticNet, 0.03),
     ],
 )
@@ -127,6 +128,7 @@ def test_an_attack_of_ones_own_is_never_stale_and_its_numbers_do_not_recompile()
     assert seen == []
 
 
+@pytest.mark.slow
 def test_stepping_by_hand_gives_the_result_of_a_call():
     stepper = MINIMAL.stepper(T, X)
 

@@ -8,7 +8,7 @@ import pytest
 import cw_jax as cw
 from tests import exact, known
 from tests.exact import assert_near_minima
-from tests.known import quick, run
+from tests.known import run
 
 NAMES = [
     "income",
@@ -57,7 +57,8 @@ def assert_valid(x):
     assert all(np.all(x[:, group].sum(1) == 1) for group in ONE_HOT)
 
 
-@pytest.mark.parametrize("name", quick(known.STRONG, "minimal-l2"))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", known.STRONG)
 def test_mixed_levels_and_groups(name):
     model, x, slope, needs = table(0)
     weights = None if "l0" in name else WEIGHTS

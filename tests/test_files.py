@@ -65,6 +65,7 @@ def test_images_are_saved_only_from_a_lattice(tmp_path):
     assert T(np.asarray(Image.open(path))[None] / 255).argmax() == 1
 
 
+@pytest.mark.slow
 def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch, mnist):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(home := tmp_path / "home"))

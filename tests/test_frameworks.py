@@ -48,6 +48,7 @@ def test_any_other_error_says_what_the_model_was_given():
         run(ATTACK, lambda x: x @ WEIGHTS.T, X)
 
 
+@pytest.mark.slow
 def test_a_module_of_tokens_or_with_two_arguments():
     nn = pytest.importorskip("torch").nn
     for message, module in {"tokens": nn.Embedding(4, 2), "more than a batch": nn.Bilinear(4, 4, 2)}.items():

@@ -107,7 +107,8 @@ def least_for_pixels(norm, share):
     return [np.linalg.norm(own[: int(np.ceil(share * len(own) - 1e-9))], known.ORDERS[norm]) for own in gaps]
 
 
-@pytest.mark.parametrize("name", quick(known.STRONG, "minimal-linf"))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", known.STRONG)
 def test_a_share_of_the_pixels(name):
     result = run(known.STRONG[name], by_brightness, IMAGES, MAPS, goal=cw.goals.segmentation(0.8, ignore=255))
     assert_near_minima(result.distance, least_for_pixels(result.norm, 0.8), 0.15)

@@ -28,7 +28,7 @@ from tests.known import (
 pytestmark = pytest.mark.core
 
 
-@pytest.mark.parametrize("name", quick(STRONG, "l2", "minimal-linf"))
+@pytest.mark.parametrize("name", quick(STRONG, "minimal-linf"))
 def test_linear_model_with_a_box_and_a_target(name):
     attack, ratios = STRONG[name], []
     for seed in range(4):
@@ -107,7 +107,8 @@ def test_l0_finds_one_large_change_where_the_l2_minimum_is_many_small_ones():
     assert cw.attacks.l0()(model, np.zeros((1, 60), np.float32)).distance[0] == 1
 
 
-@pytest.mark.parametrize("norm", quick(["linf", "l1", "l0"], "linf"))
+@pytest.mark.slow
+@pytest.mark.parametrize("norm", ["linf", "l1", "l0"])
 def test_minimal_stays_strong_on_an_adversarially_trained_net(norm):
     """`experiments/train_robust.py` made the net, and solved for its minima."""
     with np.load(Path(__file__).parent / "saved" / "robust-net.npz") as saved:

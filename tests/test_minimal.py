@@ -35,7 +35,8 @@ def exact_targeted(norm, weights, bias, x, target):
     return distance, np.sum(leads @ delta - needed < 1e-5)
 
 
-@pytest.mark.parametrize("norm", quick(["l2", "linf", "l1"], "l2"))
+@pytest.mark.slow
+@pytest.mark.parametrize("norm", ["l2", "linf", "l1"])
 def test_a_target_that_ties_with_several_classes(norm):
     model, x = random_linear(0, features=200, classes=10)
     weights, bias = (np.asarray(part, np.float64) for part in model.args)
@@ -95,7 +96,8 @@ MISLEADING = {
 }
 
 
-@pytest.mark.parametrize("name", quick(MISLEADING, "negated"))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MISLEADING)
 def test_a_misleading_gradient_is_dropped(name):
     def model(x):
         return net()(MISLEADING[name](x))

@@ -8,7 +8,7 @@ import pytest
 from scipy.special import softmax
 
 import cw_jax as cw
-from tests.known import MINIMA, PAPER, X, assert_close_above, assert_real, quick, three_classes, two_classes
+from tests.known import MINIMA, PAPER, X, assert_close_above, assert_real, three_classes, two_classes
 
 OBJECTIVES = [f"f{number}" for number in range(1, 8)]
 SEARCHES = {
@@ -79,7 +79,8 @@ def test_every_pair_of_parts_nears_the_minimum(objective, constraint, search):
     assert_close_above(result.distance, 0.2, 0.3 if search == "fixed" else 0.05)
 
 
-@pytest.mark.parametrize("norm", quick(PAPER, "linf"))
+@pytest.mark.slow
+@pytest.mark.parametrize("norm", PAPER)
 def test_restarts_and_parallel_lanes_serve_every_norm(norm):
     attack = getattr(cw.attacks, norm)(
         objective=cw.objectives.f7, constraint=cw.constraints.tanh, search=cw.search.parallel(3, 4), restarts=2

@@ -198,7 +198,7 @@ class TestNumbersDoNotRecompileAndAreNeverStale:
         assert not ALL["fgs"](lambda x: two_classes()(flip(x)), X).success[0]
 
 
-@pytest.mark.parametrize("name", quick(HEADLINE, "minimal-l2"))
+@pytest.mark.parametrize("name", quick(HEADLINE, "l2"))
 def test_under_the_users_jit_and_vmap(name):
     attack, confidences = STRONG[name], jnp.array([0.0, 1.0])
     swept = jax.jit(jax.vmap(lambda attack, model, kappa: attack(model, X, confidence=kappa), (None, None, 0)))

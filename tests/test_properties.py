@@ -21,7 +21,7 @@ KINDS = {
     "uint8": (np.uint8, 256, [(0, 255)]),
     "int16": (np.int16, 60_001, [(-30_000, 60_000)]),
 }
-QUICK = [("l2", "float32"), ("linf", "float16 on levels"), ("l1", "uint8")]
+QUICK = [("l2", "float32"), ("l1", "uint8")]
 CASES = [
     pytest.param(norm, kind, marks=[] if (norm, kind) in QUICK else [pytest.mark.slow])
     for norm in known.MINIMA

@@ -81,6 +81,7 @@ def test_values_and_gradients_match_pytorch_on_nchw():
     np.testing.assert_allclose(gradient, x.grad, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_one_forward_pass_for_each_gradient(module):
     rows = []
     module.register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
@@ -89,6 +90,7 @@ def test_one_forward_pass_for_each_gradient(module):
     assert sum(rows) < 1.1 * result.passes.sum() and module.weight.grad is None
 
 
+@pytest.mark.slow
 def test_new_weights_are_used_without_compiling(module):
     run(ATTACK, called_back(module), X)
     module.bias.data[1] += 0.5
@@ -125,6 +127,7 @@ def test_what_a_checkpoint_digests_does_not_depend_on_the_module_object():
 # Precision.
 
 
+@pytest.mark.slow
 def test_successes_hold_under_the_callers_autocast():
     torch.manual_seed(0)
     net = nn.Sequential(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 3))
@@ -277,6 +280,7 @@ def test_int8_is_attacked_with_a_float_gradient(module, build):
     assert result.distance == pytest.approx(0.2, rel=0.15)
 
 
+@pytest.mark.slow
 def test_a_detector_that_says_yes_or_no_needs_no_gradient():
     detector = called_back(NO_GRADIENT["NumPy, undetached"][0]())
     model = cw.models.guarded(three_classes(), lambda x, logits: detector(x)[:, 1] < 5)
@@ -405,6 +409,7 @@ def test_trial_runs_use_the_sample_input(module, sample, seen):
 # Lifetime.
 
 
+@pytest.mark.slow
 def test_the_model_owns_the_module_and_compiled_programs_do_not():
     model = called_back(net := linear())
     alive = [weakref.ref(net), weakref.ref(net.weight)]

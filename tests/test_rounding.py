@@ -24,7 +24,7 @@ def in_a_loop(model):
     return lambda x: jax.lax.map(model, x[None])[0]
 
 
-@pytest.mark.parametrize("wrap", [lambda model: model, in_a_loop])
+@pytest.mark.parametrize("wrap", [lambda model: model, pytest.param(in_a_loop, marks=pytest.mark.slow)])
 def test_masked_classes_change_nothing(wrap):
     whole, x = known.random_linear(0, classes=10)
     exact = known.exact_distances("l2", linear(whole.args[0][:, :4], whole.args[1][:4]), x)
@@ -33,6 +33,7 @@ def test_masked_classes_change_nothing(wrap):
         assert_close_above(run(ATTACK, wrap(model), x).distance, exact)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(
     ("model", "slack"), [(lambda x: T(x - 10_000), 0.01), (two_classes(bias=-90_005.5), 0.04)], ids=["centred", "raw"]
@@ -45,6 +46,7 @@ def test_features_far_from_zero(model, slack, dtype):
     assert result.distance[0] / 0.2 - 1 < result.allowance[0] + 0.01
 
 
+@pytest.mark.slow
 def test_float64_arithmetic_gets_a_float64_allowance():
     with jax.enable_x64(True):
         result = run(
@@ -59,7 +61,7 @@ def test_float64_that_float32_cannot_resolve_is_refused():
         ATTACK(T, np.float64(X) + 1e9, bounds=(1e9, 1e9 + 1))
 
 
-@pytest.mark.parametrize("wrap", [lambda model: model, in_a_loop])
+@pytest.mark.parametrize("wrap", [lambda model: model, pytest.param(in_a_loop, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.slow
 def test_a_frozen_timestamp(wrap, dtype):

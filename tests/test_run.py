@@ -20,7 +20,10 @@ ATTACK = cw.attacks.minimal("l2", passes=100)
 T = two_classes()
 
 
-@pytest.mark.parametrize(("count", "chunk_size"), [(0, None), (1, None), (7, 1), (7, 4), (7, 16), (150, 12)])
+@pytest.mark.parametrize(
+    ("count", "chunk_size"),
+    [(0, None), (1, None), (7, 1), (7, 4), (7, 16), pytest.param(150, 12, marks=pytest.mark.slow)],
+)
 def test_order_is_kept_and_padding_hidden(count, chunk_size):
     x = np.repeat(np.linspace(0, 0.5, count, dtype=np.float32)[:, None], 4, 1)
     result = run(ATTACK, T, x, np.zeros(count, int), chunk_size=chunk_size)
@@ -165,6 +168,7 @@ attack(2**30)
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=200).returncode == -signal.SIGINT
 
 
+@pytest.mark.slow
 def test_best_average_and_worst_case():
     x = np.repeat(X, 12, 0)
     cases = cw.target_cases(ATTACK, three_classes(), x, progress=False)

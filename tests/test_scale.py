@@ -12,7 +12,7 @@ import cw_jax as cw
 from cw_jax.execution import chunking, programs
 from cw_jax.execution.call import Call
 from tests import known
-from tests.known import X, assert_close_above, assert_real, compilations, observed, quick, run, two_classes
+from tests.known import X, assert_close_above, assert_real, compilations, observed, run, two_classes
 from tests.scenarios import MINIMAL
 
 pytestmark = pytest.mark.core
@@ -40,7 +40,8 @@ def test_more_inputs_compile_nothing_new():
     assert seen == []
 
 
-@pytest.mark.parametrize("case", quick([None, "weights", "mesh", "history"], None))
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [None, "weights", "mesh", "history"])
 def test_each_program_is_compiled_once(case):
     programs.forget()
     model, x = known.random_linear(0, count=200)

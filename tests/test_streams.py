@@ -84,6 +84,7 @@ def test_bad_streams_name_their_cause(data, message):
         as_arrays(None, data, None, {})
 
 
+@pytest.mark.slow
 def test_a_table_with_booleans():
     table = pd.DataFrame(X).assign(member=True)
     model = two_classes()

@@ -54,6 +54,7 @@ def test_a_zero_gradient_at_the_start(name):
     assert_close_above(STRONG[name](model, X).distance, 1 if "l0" in name else 0.2, 0.12)
 
 
+@pytest.mark.slow
 def test_bounds_hold_per_channel():
     model, x = linear(np.tile([0, 1], (75, 1)), [0, -45]), np.full((2, 5, 5, 3), 0.5, np.float32)
     result = run(L2["minimal"], model, x, bounds=(0, np.array([0.52, 0.55, 1.0])))
@@ -69,7 +70,7 @@ def test_integers_where_plain_rounding_fails():
         assert 2562**0.5 <= result.distance[0] <= 50.81
 
 
-@pytest.mark.parametrize("name", quick(ALL, "minimal-linf", "minimal-l0", "deepfool"))
+@pytest.mark.parametrize("name", quick(ALL, "minimal-linf", "deepfool"))
 def test_results_lie_on_the_lattice(name):
     model, x = known.random_linear(1)
     x = np.round(x * 15) / np.float32(15)

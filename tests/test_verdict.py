@@ -10,7 +10,7 @@ from scipy.stats import norm as normal
 
 import cw_jax as cw
 from tests import known
-from tests.known import X, assert_close_above, assert_real, margin_in_numpy, outside_jax, quick, run, two_classes
+from tests.known import X, assert_close_above, assert_real, margin_in_numpy, outside_jax, run, two_classes
 
 pytestmark = pytest.mark.core
 
@@ -22,9 +22,8 @@ def direct(attack, *args, **options):
     return attack(*args, **options)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "low", "high"), [(np.int16, -32768, 32767), pytest.param(np.int64, 0, 100_000, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "low", "high"), [(np.int16, -32768, 32767), (np.int64, 0, 100_000)])
 def test_wide_integers_fool_the_model_as_returned(dtype, low, high):
     unit, x = known.random_linear(0, count=128)
     weights, bias = map(np.float64, unit.args)
@@ -73,9 +72,8 @@ def test_faint_or_wrapped_randomness_is_refused(model):
         run(ATTACK, model, np.repeat(X, 4, 0))
 
 
-@pytest.mark.parametrize(
-    ("with_key", "draws", "shared"), [(True, 8, False), pytest.param(False, 64, True, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("with_key", "draws", "shared"), [(True, 8, False), (False, 64, True)])
 def test_a_model_that_draws_its_own_noise_is_fooled_at_the_rate_asked_for(with_key, draws, shared):
     random, rows = np.random.default_rng(0), []
 
@@ -103,7 +101,8 @@ def test_logits_that_start_between_0_and_1_are_still_logits(model, minimum):
     assert run(ATTACK, model, X).distance[0] == pytest.approx(minimum, rel=0.05)
 
 
-@pytest.mark.parametrize("name", quick(["minimal-l2", "l2", "lbfgs", "deepfool"], "minimal-l2"))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["minimal-l2", "l2", "lbfgs", "deepfool"])
 def test_a_model_sees_only_finite_points_inside_the_bounds(name):
     seen = []
 
@@ -139,6 +138,7 @@ def test_a_recurrent_net_whose_zeros_take_a_key():
     assert_real(result, lambda x: head(net(x)[:, -1]), x, (-9, 9))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transform", [jax.grad, lambda loss: jax.jit(jax.grad(loss, (0, 1)))])
 def test_a_result_is_a_constant_in_a_differentiated_loss(transform):
     def loss(bias, x):
