@@ -30,6 +30,7 @@ def test_a_row_for_each_setting_and_input():
     assert "doubled" in repr(grid) and grid.to_pandas().shape == (8, 10)
 
 
+@pytest.mark.slow
 def test_numeric_settings_share_a_program():
     model = two_classes()
     ablate(model, X, optimizer=[optax.adam(0.5)], search=cw.search.fixed(3.0))

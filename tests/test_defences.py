@@ -44,6 +44,7 @@ def test_eot_successes_hold_at_the_rate_asked_for(name):
     assert result.distance[0] <= 1.4 * MINIMA[result.norm]
 
 
+@pytest.mark.slow
 def test_draws_count_against_the_budget():
     cheap, dear = (run(cw.attacks.minimal("l2", passes=n), cw.models.eot(noisy), X, mask=[0] * 4) for n in (160, 320))
     assert dear.passes - cheap.passes == 160

@@ -59,7 +59,7 @@ PAIRWISE = [
         objective,
         constraint,
         list(SEARCHES)[(i + j) % 3],
-        marks=[] if j == i // 3 and i % 2 == 0 else [pytest.mark.slow],
+        marks=[] if j == i // 3 and i % 3 == 0 else [pytest.mark.slow],
     )
     for i, objective in enumerate(OBJECTIVES)
     for j, constraint in enumerate(CONSTRAINTS)

@@ -20,7 +20,7 @@ HEADLINE = ["l2", "minimal-l2"]
 
 
 class TestSuccessIsReal:
-    @pytest.mark.parametrize("name", quick(ALL, "l2", "minimal-l1", "igs", "jsma"))
+    @pytest.mark.parametrize("name", quick(ALL, "minimal-l1", "igs"))
     def test_with_mask_and_confidence(self, name):
         model, x = known.random_linear(0)
         mask = np.random.default_rng(0).random(x.shape) < 0.7
@@ -39,7 +39,7 @@ class TestSuccessIsReal:
             assert all(apply(row[None]).argmax() != label for row, label in zip(result.x, labels, strict=True))
 
     @pytest.mark.parametrize("name", quick(HEADLINE, "minimal-l2"))
-    @pytest.mark.parametrize("dtype", [np.float64, np.float16, jnp.bfloat16])
+    @pytest.mark.parametrize("dtype", quick([np.float64, np.float16, jnp.bfloat16], np.float16))
     def test_in_the_dtype_returned(self, name, dtype):
         x = np.array([[0.1, 0.45, 0.55, 0.7]]).astype(dtype)
         model = known.linear([[0, 0], [0, 2], [0, 2], [0, 1]], [0, -3.1])
@@ -60,7 +60,7 @@ class TestSuccessIsReal:
 
 
 class TestFailureLooksLikeOne:
-    @pytest.mark.parametrize("name", quick(ALL, "linf", "minimal-l2", "deepfool", "lbfgs"))
+    @pytest.mark.parametrize("name", quick(ALL, "minimal-l2", "deepfool"))
     def test_statuses_stay_apart(self, name):
         x = np.array([[0.5] * 4, [0.5] * 4, [0.9] * 4, [0.5] * 4, [1.5] * 4], np.float32)
         mask = np.array([1, 0, 1, 1, 1], bool)[:, None]
@@ -76,7 +76,7 @@ class TestFailureLooksLikeOne:
         assert np.array_equal(result.x[1:], x[1:])
         assert f"1 found: mean distance {result.distance[0]:.4g}," in repr(result)
 
-    @pytest.mark.parametrize("name", quick(ALL, "l0", "minimal-linf", "fgs"))
+    @pytest.mark.parametrize("name", quick(ALL, "minimal-linf", "fgs"))
     def test_a_nan_gradient_is_not_robustness(self, name):
         def model(x):
             # At x[3] = 0 the gradient of every feature is NaN.
@@ -121,7 +121,7 @@ class TestInputsAreIndependent:
         assert np.array_equal(attack(model, x).x, same.x) and not np.array_equal(same.x, other.x)
 
 
-@pytest.mark.parametrize("name", STRONG)
+@pytest.mark.parametrize("name", quick(STRONG, "minimal-l2", "l2"))
 class TestScaleDoesNotMatter:
     def check(self, name, result, minima):
         assert_close_above(result.distance, minima[STRONG[name].norm], 0.12 if name == "linf" else 0.01)
@@ -198,7 +198,8 @@ class TestNumbersDoNotRecompileAndAreNeverStale:
         assert not ALL["fgs"](lambda x: two_classes()(flip(x)), X).success[0]
 
 
-@pytest.mark.parametrize("name", quick(HEADLINE, "l2"))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", HEADLINE)
 def test_under_the_users_jit_and_vmap(name):
     attack, confidences = STRONG[name], jnp.array([0.0, 1.0])
     swept = jax.jit(jax.vmap(lambda attack, model, kappa: attack(model, X, confidence=kappa), (None, None, 0)))

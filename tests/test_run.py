@@ -79,10 +79,10 @@ def through_numpy(x):
         equinox_model,
         lambda: lambda x: jax.nn.log_softmax(T(x)),
         lambda: lambda x: T(x)[:, 1],
-        lambda: lambda x: T(x)[:, 1:],
-        lambda: lambda x: T(x).squeeze(),
+        pytest.param(lambda: lambda x: T(x)[:, 1:], marks=pytest.mark.slow),
+        pytest.param(lambda: lambda x: T(x).squeeze(), marks=pytest.mark.slow),
         lambda: lambda x: jnp.pad(T(x), [(0, 0), (0, 1)], constant_values=-jnp.inf),
-        lambda: through_numpy,
+        pytest.param(lambda: through_numpy, marks=pytest.mark.slow),
     ],
 )
 def test_forms_of_one_model_give_one_answer(build):

@@ -34,7 +34,7 @@ def test_known_l2_distances(name, model, x, options, minimum):
     assert_close_above(result.distance, minimum)
 
 
-@pytest.mark.parametrize("name", STRONG)
+@pytest.mark.parametrize("name", quick(STRONG, "minimal-l2", "l2"))
 def test_an_impossible_goal(name):
     result = STRONG[name](two_classes(bias=-10), X)
     assert result.status == cw.Status.NOT_FOUND and result.distance == np.inf and np.array_equal(result.x, X)
