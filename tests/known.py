@@ -1,6 +1,8 @@
 """Models whose minimal distances are known without running any attack."""
 
 import contextlib
+import os
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -165,8 +167,8 @@ def observed(model, note):
 
 
 @contextlib.contextmanager
-def compilations():
-    """Collects one entry for each program that XLA compiles."""
+def compilations(cache_mb="0"):
+    """Collects one entry for each program that XLA compiles. By default, none that was saved can hide one."""
     seen = []
 
     def note(event, *args, **kwargs):
@@ -175,7 +177,8 @@ def compilations():
 
     jax.monitoring.register_event_duration_secs_listener(note)
     try:
-        yield seen
+        with mock.patch.dict(os.environ, CW_JAX_CACHE_MB=cache_mb):
+            yield seen
     finally:
         jax.monitoring.unregister_event_duration_listener(note)
 

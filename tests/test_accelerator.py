@@ -71,7 +71,7 @@ def test_bursts_reach_the_exact_minima_in_the_passes_given(norm):
 @pytest.mark.parametrize("name", ["l2", "linf", "l0", *known.BASELINES])
 @pytest.mark.slow
 def test_bursts_change_no_result(name):
-    model, x = known.random_linear(0, classes=4, count=70)
+    model, x = known.random_linear(0, features=16, classes=4, count=70)
     plain = run(ALL[name], model, x)
     with shaping_programs():
         shaped = run(ALL[name], model, x, chunk_size=32)

@@ -25,7 +25,7 @@ SCRIPT = """
 import sys, jax, numpy as np, cw_jax as cw
 from tests.known import X, two_classes, compilations
 before = dict(jax.config.values)
-with compilations() as seen:
+with compilations(cache_mb="1000") as seen:
     result = cw.run(cw.attacks.minimal(passes=50), two_classes(), X.repeat(int(sys.argv[1]), 0), progress=False)
 assert np.allclose(result.distance, 0.2, 0.01) and jax.config.values == before and "matplotlib" not in sys.modules
 print(sum("advance" in event["fun_name"] for event in seen))
@@ -35,7 +35,8 @@ print(sum("advance" in event["fun_name"] for event in seen))
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv(cache.FOLDER, str(tmp_path / "programs"))
-    monkeypatch.delenv(cache.SIZE)
+    monkeypatch.delenv(cache.SIZE, raising=False)
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
     shared = jax.config.values["jax_compilation_cache_dir"]
     use_cache_of_jax(None)
     yield tmp_path / "programs"

@@ -19,7 +19,7 @@ def by_mean(x, length):
     return jnp.sum(x - 0.5, 1, where=jnp.arange(4) < length[:, None], keepdims=True)
 
 
-@pytest.mark.parametrize("name", quick(known.ALL, "minimal-l2"))
+@pytest.mark.parametrize("name", quick(["minimal-l2", "l2", "l0", *known.BASELINES], "minimal-l2"))
 def test_each_input_has_its_own(name):
     result = run(known.ALL[name], by_mean, SEQUENCES, context=LENGTHS.tolist(), chunk_size=2)
     assert np.all(by_mean(result.x, LENGTHS)[result.success] > 0) and result.success.sum() >= (

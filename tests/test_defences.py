@@ -51,8 +51,9 @@ def test_draws_count_against_the_budget():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("answer", "slack"), [(lambda score: score, 0.01), (lambda score: score > 0, 0.05)])
-@pytest.mark.parametrize("name", ["minimal-l2", "l2"])
+@pytest.mark.parametrize(
+    ("name", "answer", "slack"), [("l2", lambda score: score, 0.01), ("minimal-l2", lambda score: score > 0, 0.05)]
+)
 def test_an_abstaining_model_must_be_fooled_with_confidence(name, answer, slack):
     model = cw.models.guarded(T, lambda x, logits: answer(jnp.abs(logits[:, 1]) - 0.5))
     assert_close_above(run(STRONG[name], model, X, [0]).distance, 0.3, slack)

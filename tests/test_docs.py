@@ -1,5 +1,6 @@
 """Every Python example in the docs runs, and the API reference is current. Blocks on a page share their variables."""
 
+import os
 import re
 from pathlib import Path
 
@@ -19,7 +20,7 @@ BLOCKS = {
 @pytest.mark.parametrize("page", quick(BLOCKS, "README.md"))
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("CW_JAX_CACHE_DIR", "")  # An example sets it.
+    monkeypatch.setenv("CW_JAX_CACHE_DIR", os.environ["CW_JAX_CACHE_DIR"])  # An example sets it.
     variables = {}
     for block in BLOCKS[page]:
         if "import torch" in block:

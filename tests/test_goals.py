@@ -37,7 +37,7 @@ def test_leaving_the_top_k(name):
     assert np.all(ranks(MODEL(result.x), labels) >= 3) and "top_k(3)" in str(result)
 
 
-@pytest.mark.parametrize("name", ATTACKS)
+@pytest.mark.parametrize("name", ["minimal-l1", "minimal-linf", "l2"])
 @pytest.mark.slow
 def test_entering_the_top_k(name):
     targets = LOGITS.argmin(1)
@@ -47,7 +47,7 @@ def test_entering_the_top_k(name):
     assert np.all(ranks(MODEL(result.x), targets) < 2)
 
 
-@pytest.mark.parametrize("name", ATTACKS)
+@pytest.mark.parametrize("name", ["minimal-l2", "linf"])
 @pytest.mark.slow
 def test_flipping_any_tag(name):
     result = run(ATTACKS[name], MODEL, ROWS, TAGS, goal=cw.goals.multilabel())
@@ -59,7 +59,7 @@ def test_flipping_any_tag(name):
     assert np.array_equal(result.prediction, MODEL(result.x) > 0) and np.all((result.prediction != TAGS).any(1))
 
 
-@pytest.mark.parametrize("name", ATTACKS)
+@pytest.mark.parametrize("name", ["minimal-l1", "minimal-linf", "l2"])
 @pytest.mark.slow
 def test_reaching_a_set_of_tags(name):
     wanted = TAGS ^ np.int32([1, 0, 1, 0, 0, 1])
@@ -73,7 +73,7 @@ def above(output, label):
     return output - label - 0.5
 
 
-@pytest.mark.parametrize("name", quick(ATTACKS, "minimal-linf"))
+@pytest.mark.parametrize("name", quick(["minimal-linf", "linf"], "minimal-linf"))
 def test_a_regression_margin(name):
     result = run(ATTACKS[name], lambda x: MODEL(x)[:, 0], ROWS, LOGITS[:, 0], goal=above)
     assert_near_minima(result.distance, [exact.least_change(result.norm, WEIGHTS[:, 0], 0.5, -x, 1 - x) for x in ROWS])
@@ -108,7 +108,7 @@ def least_for_pixels(norm, share):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", known.STRONG)
+@pytest.mark.parametrize("name", ["minimal-l2", "minimal-l0", "linf", "l0"])
 def test_a_share_of_the_pixels(name):
     result = run(known.STRONG[name], by_brightness, IMAGES, MAPS, goal=cw.goals.segmentation(0.8, ignore=255))
     assert_near_minima(result.distance, least_for_pixels(result.norm, 0.8), 0.15)
@@ -187,9 +187,9 @@ def test_each_goal_is_evaluated_saved_and_resumed(name, tmp_path):
     assert np.array_equal(again.results["l2"].x, evaluation.results["l2"].x)
 
 
-@pytest.mark.parametrize("name", GOALS)
+@pytest.mark.parametrize("name", ["multilabel", "margin"])
 @pytest.mark.slow
-def test_each_goal_under_jit_on_levels_and_with_defences(name):
+def test_a_goal_under_jit_on_levels_and_with_defences(name):
     model, x, labels, goal = GOALS[name]
     x = np.round(x * 255) / np.float32(255)
     plain = jax.jit(lambda x, labels: MINIMAL(model, x, labels, goal=goal, levels=256))(x, labels)

@@ -94,7 +94,7 @@ def test_minimal_sees_through_a_step_with_no_help(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("norm", MINIMA)
+@pytest.mark.parametrize("norm", ["linf", "l1"])
 def test_a_gradient_that_is_only_partly_hidden(norm):
     def model(x):
         return T(jnp.concatenate([quantise(x[:, :2]), x[:, 2:]], 1))

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import cw_jax as cw
-from cw_jax.execution import programs
 from tests.known import (
     ALL,
     MINIMAL,
@@ -115,16 +114,6 @@ def test_minimal_stays_strong_on_an_adversarially_trained_net(norm):
         model = jax.tree_util.Partial(relu_net, [saved[f"arr_{layer}"] for layer in range(3)])
         ratios = cw.attacks.minimal(norm, passes=300)(model, saved["x"], saved["labels"]).distance / saved[norm]
     assert ratios.min() > 0.999 and ratios.mean() < 1.03
-
-
-@pytest.fixture
-def shipped_compiler_options():
-    """The other tests switch off most of XLA's optimisations."""
-    jax.config.update("jax_disable_most_optimizations", False)
-    programs.forget()
-    yield
-    jax.config.update("jax_disable_most_optimizations", True)
-    programs.forget()
 
 
 @pytest.mark.slow

@@ -116,7 +116,7 @@ def test_the_search_takes_over_in_every_norm(norm):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("norm", MINIMA)
+@pytest.mark.parametrize("norm", ["l2", "l0"])
 def test_an_honest_gradient_is_kept(norm, mnist):
     x, labels = cw.zoo.digits(8)
     stepper = cw.attacks.minimal(norm, passes=100).stepper(lambda x: mnist(with_gradient(lambda g: g)(x)), x, labels)

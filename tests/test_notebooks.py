@@ -112,7 +112,9 @@ def test_a_notebook_is_kept_with_its_outputs_and_is_small(path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_a_notebook_runs_and_shows_a_picture(path):
+def test_a_notebook_runs_and_shows_a_picture(path, monkeypatch):
+    if path.stem not in ("quick_start", "table", "your_model"):  # The others search for longer than they compile.
+        monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
     if path.stem == "hub_model":
         pytest.importorskip("transformers")
     notebook = with_outputs(path)

@@ -1,4 +1,4 @@
-"""Objectives, constraints, searches and optimizers: each against its formula, and all combined."""
+"""Objectives, constraints, searches and optimizers: each against its formula, and combined."""
 
 import jax
 import jax.numpy as jnp
@@ -52,22 +52,27 @@ def test_objective_is_stable_on_huge_logits(name):
         assert gradient[1] < 0 or name in ("f2", "f3", "f4")
 
 
-CONSTRAINTS = ["tanh", "projected", "clipped"]
-# Every pair of parts meets once, and the quick suite has every constraint.
-PAIRWISE = [
-    pytest.param(
-        objective,
-        constraint,
-        list(SEARCHES)[(i + j) % 3],
-        marks=[] if j == i // 3 and i % 3 == 0 else [pytest.mark.slow],
-    )
-    for i, objective in enumerate(OBJECTIVES)
-    for j, constraint in enumerate(CONSTRAINTS)
+# Each objective is here, and each constraint meets each search.
+COMBINATIONS = [
+    ("f1", "tanh", "fixed"),
+    ("f4", "projected", "bisection"),
+    ("f7", "clipped", "parallel"),
+    *(
+        pytest.param(*parts, marks=pytest.mark.slow)
+        for parts in [
+            ("f2", "tanh", "bisection"),
+            ("f3", "projected", "fixed"),
+            ("f5", "clipped", "fixed"),
+            ("f6", "tanh", "parallel"),
+            ("f2", "projected", "parallel"),
+            ("f3", "clipped", "bisection"),
+        ]
+    ),
 ]
 
 
-@pytest.mark.parametrize(("objective", "constraint", "search"), PAIRWISE)
-def test_every_pair_of_parts_nears_the_minimum(objective, constraint, search):
+@pytest.mark.parametrize(("objective", "constraint", "search"), COMBINATIONS)
+def test_combined_parts_near_the_minimum(objective, constraint, search):
     attack = cw.attacks.l2(
         objective=getattr(cw.objectives, objective),
         constraint=getattr(cw.constraints, constraint),

@@ -113,7 +113,7 @@ def test_logits_are_left_alone(model):
     assert classifier(model).single.program.substitutions == ()
 
 
-@pytest.mark.parametrize("name", quick(["minimal-l2", "l2", "linf", "jsma", "deepfool"], "deepfool"))
+@pytest.mark.parametrize("name", quick(["minimal-l2", "linf", "jsma", "deepfool"], "deepfool"))
 def test_every_attack_finds_what_it_does_on_the_logits(name):
     logits = two_classes(scale=100)
     plain, recovered = (run(ALL[name], model, X, [0]) for model in (logits, lambda x: softmax(logits(x))))

@@ -94,12 +94,16 @@ class TestFailureLooksLikeOne:
 
 
 class TestInputsAreIndependent:
-    @pytest.mark.parametrize("attack", [cw.attacks.l2(steps=20, restarts=2), cw.attacks.minimal("l1", passes=50)])
+    @pytest.mark.parametrize(
+        "attack",
+        [cw.attacks.l2(steps=20, restarts=2, search=cw.search.bisection(2)), cw.attacks.minimal("l1", passes=50)],
+    )
     @pytest.mark.slow
     def test_rows_are_bit_identical_whatever_their_batch_mates(self, attack, mnist):
         x, labels = cw.zoo.digits(24)
         first, mixed = np.arange(12), np.r_[20, 5, 13:19, 0, 21, 22, 11]
         a, b = (attack(mnist, x[rows], labels[rows]) for rows in (first, mixed))
+        assert a.success[np.array([5, 0, 11])].any()
         for ours, theirs in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True):
             assert np.array_equal(np.asarray(ours)[[5, 0, 11]], np.asarray(theirs)[[1, 8, 11]])
 
@@ -209,8 +213,7 @@ def test_under_the_users_jit_and_vmap(name):
     assert_close_above(jax.jit(lambda: attack(model, X))().distance, 0.2)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("name", ["l0", "minimal-linf"])
+@pytest.mark.parametrize(("name", "dtype"), [("l0", np.float64), ("minimal-linf", np.float32)])
 @pytest.mark.slow
 def test_with_64_bit_mode_on(name, dtype):
     with jax.enable_x64(True):

@@ -22,10 +22,16 @@ KINDS = {
     "int16": (np.int16, 60_001, [(-30_000, 60_000)]),
 }
 QUICK = [("l2", "float32"), ("l1", "uint8")]
+KINDS_BY_NORM = {
+    "l2": ["float32", "float64", "float16 on levels", "uint8"],
+    "linf": ["float32", "float16 on levels", "float32 on levels", "int16"],
+    "l1": ["float32", "float64", "uint8"],
+    "l0": ["float32", "float32 on levels", "int16"],
+}
 CASES = [
     pytest.param(norm, kind, marks=[] if (norm, kind) in QUICK else [pytest.mark.slow])
-    for norm in known.MINIMA
-    for kind in KINDS
+    for norm, kinds in KINDS_BY_NORM.items()
+    for kind in kinds
 ]
 
 

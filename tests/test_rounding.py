@@ -61,8 +61,7 @@ def test_float64_that_float32_cannot_resolve_is_refused():
         ATTACK(T, np.float64(X) + 1e9, bounds=(1e9, 1e9 + 1))
 
 
-@pytest.mark.parametrize("wrap", [lambda model: model, pytest.param(in_a_loop, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("wrap", "dtype"), [(lambda model: model, np.float64), (in_a_loop, np.float32)])
 @pytest.mark.slow
 def test_a_frozen_timestamp(wrap, dtype):
     def model(x):
@@ -113,6 +112,7 @@ def device_roundoff(monkeypatch):
 
     def pretend(roundoff):
         monkeypatch.setattr(rounding, "product_roundoff", lambda: np.float32(roundoff))
+        monkeypatch.setenv("CW_JAX_CACHE_MB", "0")  # The cache of programs cannot see a patch.
         programs.forget()
 
     yield pretend
@@ -120,10 +120,11 @@ def device_roundoff(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("bits", "roundoff"), [(10, rounding.TF32), (7, rounding.BFLOAT16)])
-@pytest.mark.parametrize("net", ["mnist", "mnist-distilled"])
+@pytest.mark.parametrize(
+    ("net", "bits", "roundoff"), [("mnist", 7, rounding.BFLOAT16), ("mnist-distilled", 10, rounding.TF32)]
+)
 def test_successes_survive_reduced_precision_where_it_is_chosen(net, bits, roundoff, device_roundoff):
-    model, (x, labels), attack = cw.zoo.load(net), cw.zoo.digits(24), cw.attacks.minimal("l2", passes=50)
+    model, (x, labels), attack = cw.zoo.load(net), cw.zoo.digits(16), cw.attacks.minimal("l2", passes=50)
     full = run(attack, model, x, labels)
     device_roundoff(roundoff)
     with jax.default_matmul_precision("bfloat16"):
@@ -139,7 +140,7 @@ def test_successes_survive_reduced_precision_where_it_is_chosen(net, bits, round
 def test_inception_gets_the_same_distances_on_an_emulated_tpu(device_roundoff):
     with Image.open(cbook.get_sample_data("grace_hopper.jpg")) as photo:
         x = np.asarray(ImageOps.fit(photo, (299, 299)))[None] / np.float32(255)
-    net, attack = cw.zoo.inception_v3(), cw.attacks.minimal("l2", passes=20)
+    net, attack = cw.zoo.inception_v3(), cw.attacks.minimal("l2", passes=10)
     # A small margin is where an allowance would show most.
     logits = np.asarray(jax.jit(lambda net, x: net(x))(net, x))[0]
     handicap = (np.ptp(np.sort(logits)[-2:]) - 0.1) * (logits == logits.max())

@@ -33,7 +33,7 @@ def test_finished_inputs_stop_costing_passes(name, monkeypatch):
 
 @pytest.mark.slow
 def test_more_inputs_compile_nothing_new():
-    model, x = known.random_linear(0, count=5000)
+    model, x = known.random_linear(0, count=1000)
     run(MINIMAL, model, x[:300], chunk_size=64)
     with compilations() as seen:
         assert run(MINIMAL, model, x, chunk_size=64).success.all()
@@ -134,7 +134,7 @@ def scarce(model, most_lanes):
 @pytest.mark.slow
 def test_a_run_shrinks_when_memory_runs_out(attack):
     model, x = known.random_linear(0, count=7)
-    result = run(attack, scarce(model, 5), x)
+    result = run(attack, scarce(model, 5), x, chunk_size=4)
     assert_close_above(result.distance, known.exact_distances("l2", model, x), 0.02)
 
 

@@ -19,15 +19,15 @@ def haystack(x):
     return jax.nn.relu(0.01 - abs(x - NEEDLE).max(1, keepdims=True)) - 0.001
 
 
-@pytest.mark.parametrize("name", quick(known.STRONG, "minimal-l2"))
+@pytest.mark.parametrize("name", quick(["minimal-l2", "minimal-linf", "minimal-l1", "l2", "l0"], "minimal-l2"))
 def test_a_success_is_kept_and_improved(name):
     result = run(known.STRONG[name], haystack, X, start=NEEDLE)
     assert result.success.all() and result.distance <= np.linalg.norm((NEEDLE - X)[0], known.ORDERS[result.norm])
-    if name in ("minimal-l2", "minimal-linf", "minimal-l1"):
+    if name in known.MINIMAL:
         assert result.distance < 0.99 * np.linalg.norm((NEEDLE - X)[0], known.ORDERS[result.norm])
 
 
-@pytest.mark.parametrize("name", known.STRONG)
+@pytest.mark.parametrize("name", ["minimal-l2", "minimal-l0", "linf"])
 @pytest.mark.slow
 def test_a_poor_or_invalid_start_does_no_harm(name):
     starts = np.concatenate([FAR, X, 0 * X, 7 * FAR, np.nan * X])

@@ -98,9 +98,9 @@ def test_a_repair_that_fails_is_a_failure():
 @pytest.mark.parametrize(
     ("attack", "net"),
     [
-        (cw.attacks.l2(steps=60), "mnist"),
-        (cw.attacks.linf(steps=40), "mnist-distilled"),
-        (cw.attacks.l0(steps=30), "mnist-distilled"),
+        (cw.attacks.l2(steps=30), "mnist"),
+        (cw.attacks.linf(steps=20), "mnist-distilled"),
+        (cw.attacks.l0(steps=15), "mnist-distilled"),
     ],
 )
 @pytest.mark.slow

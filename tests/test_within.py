@@ -100,8 +100,7 @@ def test_results_on_levels_stay_inside(norm):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("norm", ["l2", "linf"])
-@pytest.mark.parametrize("dtype", [np.float16, np.float64])
+@pytest.mark.parametrize(("norm", "dtype"), [("l2", np.float16), ("linf", np.float64)])
 def test_rounding_never_leaves_the_budget(norm, dtype):
     model, x = known.random_linear(5, count=16)
     x = (0.999 * x.astype(float)).astype(dtype)
@@ -144,8 +143,9 @@ HIDDEN = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("norm", ["linf", "l2"])
-@pytest.mark.parametrize("name", HIDDEN)
+@pytest.mark.parametrize(
+    ("name", "norm"), [("rounded", "linf"), ("backwards", "l2"), ("flat", "linf"), ("scores", "l2"), ("labels", "linf")]
+)
 def test_a_hidden_gradient_does_not_look_like_robustness(name, norm):
     result = run(within(norm, 1.1 * MINIMA[norm]), HIDDEN[name], np.float32([X[0], X[0] / 5]), 0)
     assert result.success.tolist() == [True, False] and result.distance[0] <= 1.1 * MINIMA[norm]

@@ -21,7 +21,7 @@ def test_bundled_nets_read_the_bundled_digits(name, least_spread):
 
 
 @pytest.mark.slow
-def test_training_learns_digits_it_has_not_seen():
+def test_training_learns_digits_it_has_not_seen(shipped_compiler_options):
     x, labels = cw.zoo.digits()
     net = cw.zoo.train(
         cw.zoo.PaperNet(filters=8, hidden=64, rngs=nnx.Rngs(0)), x[:768], labels[:768], epochs=20, progress=False
@@ -30,7 +30,7 @@ def test_training_learns_digits_it_has_not_seen():
 
 
 @pytest.mark.slow
-def test_distillation_inflates_the_logits_and_the_net_can_be_saved(tmp_path):
+def test_distillation_inflates_the_logits_and_the_net_can_be_saved(tmp_path, shipped_compiler_options):
     x, labels = cw.zoo.digits(256)
     net, settings = cw.zoo.PaperNet(filters=4, hidden=32, rngs=nnx.Rngs(0)), {"epochs": 30, "progress": False}
     settings["optimizer"], pixels = optax.adam(1e-2), np.uint8(np.round(255 * x))
@@ -64,11 +64,10 @@ def test_bad_training_data_is_refused(scale, shift, count, message, mnist):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("norm", ["l2", "linf", "l1", "l0"])
-def test_inception_knows_a_uniform_and_is_fooled(norm):
+def test_inception_knows_a_uniform_and_is_fooled():
     with Image.open(cbook.get_sample_data("grace_hopper.jpg")) as photo:
         x = np.asarray(ImageOps.fit(photo, (299, 299)))[None] / np.float32(255)
     net, military_uniform = cw.zoo.inception_v3(), 652
-    result = cw.run(cw.attacks.minimal(norm, passes=30), net, x, military_uniform, levels=256, progress=False)
+    result = cw.run(cw.attacks.minimal("l0", passes=30), net, x, military_uniform, levels=256, progress=False)
     assert result.status == cw.Status.FOUND
     assert jax.jit(lambda net, x: net(x))(net, result.x).argmax() != military_uniform

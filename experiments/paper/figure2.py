@@ -21,7 +21,7 @@ def main(argv=None):
         targets=random_targets(labels),
         search={c: cw.search.fixed(float(c)) for c in PAPER},
         constraint=cw.constraints.tanh,
-        steps=run.sized(300, 300, 10_000),
+        steps=run.sized(100, 300, 10_000),
         checkpoint=run.checkpoint(),
     )
     rows = []

@@ -18,7 +18,7 @@ def main(argv=None):
     norms = ["l0"] if run.quick else ["l2", "l0", "linf"]
     figure, grid = panels(len(norms))
     for axes, norm in zip(grid, norms, strict=True):
-        attack, folder = getattr(cw.attacks, norm)(), run.checkpoint(norm)
+        attack, folder = run.paper_attack(norm), run.checkpoint(norm)
         result = cw.run(attack, cw.zoo.load("mnist"), x, targets=targets, levels=256, checkpoint=folder)
         sheet = result.x.reshape(len(sources), 10, 28, 28).transpose(0, 2, 1, 3).reshape(-1, 280)
         axes.imshow(sheet, cmap="gray", vmin=0, vmax=1, extent=(-0.5, 9.5, len(sources) - 0.5, -0.5))

@@ -33,7 +33,7 @@ def main(argv=None):
         constraint=[getattr(cw.constraints, name) for name in CONSTRAINTS[: run.sized(1, 3, 3)]],
         # The objectives built on probabilities need c to range over many orders of magnitude.
         search=cw.search.bisection(run.sized(6, 10, 20), factor=10.0),
-        steps=run.sized(100, 100, 10_000),
+        steps=run.sized(30, 100, 10_000),
         cases=True,
         checkpoint=run.checkpoint(),
     )

@@ -24,7 +24,7 @@ def main(argv=None):
     run, rows = Experiment(__file__, __doc__, argv), []
     for net, count in zip(PAPER, run.sized([1], [25, 8], [1000, 1000]), strict=False):
         for norm in ["l0"] if run.quick else PAPER[net]:
-            cases = run.cases(norm, getattr(cw.attacks, norm)(), net, count)
+            cases = run.cases(norm, run.paper_attack(norm), net, count)
             rows += [row | {"paper": value} for row, value in zip(cases, PAPER[net][norm], strict=True)]
         model, (x, labels) = run.nets.load(net), run.nets.test_set(net, 3 * count)
         correct = cw.zoo.logits(model, x).argmax(1) == labels
