@@ -19,6 +19,13 @@ def test_optimal_on_a_linear_model(name, slack):
     assert_close_above(attack(model, x).distance, known.exact_distances(attack.norm, model, x), slack)
 
 
+@pytest.mark.slow
+def test_igs_ends_where_its_number_of_steps_is_a_matter_of_rounding():
+    """One of these inputs tries a radius of 48 steps and one float32 rounding."""
+    model, x = known.random_linear(0, features=16, classes=4, count=70)
+    known.assert_real(run(BASELINES["igs"], model, x), model, x)
+
+
 def test_deepfool_takes_one_step_to_the_nearest_boundary_not_the_likeliest_class():
     result = BASELINES["deepfool"](three_classes(), X)
     assert result.prediction == 1

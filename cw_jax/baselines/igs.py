@@ -31,7 +31,8 @@ class Iterative(GradientSign):
         alpha = jnp.minimum(self.step_size * problem.clean.span, state.epsilon)
         delta = jnp.clip(probe.point + alpha * direction - problem.x, -state.epsilon, state.epsilon)
         # Kurakin et al.'s rule: enough steps to reach the edge of the ball, and a few more.
-        over = probe.met | (state.step >= 1.25 * ratio(state.epsilon, alpha) + 4) | ~direction.any()
+        # XLA computes this once for each use. It must not multiply and then add, as only some copies might fuse that.
+        over = probe.met | (state.step - 4 >= 1.25 * ratio(state.epsilon, alpha)) | ~direction.any()
         interval = state.interval.after(jnp.minimum(probe.distance, state.epsilon), probe.met)
         again = Walk(problem.x, jnp.int32(0), interval.next_epsilon(state.epsilon), interval)
         onward = state._replace(point=problem.x + delta, step=state.step + 1)
