@@ -18,7 +18,9 @@ BLOCKS = {
 
 
 @pytest.mark.parametrize("page", quick(BLOCKS, "README.md"))
-def test_examples_run(page, tmp_path, monkeypatch):
+def test_examples_run(page, tmp_path, monkeypatch, request):
+    if page == "training.md":  # It runs for longer than it compiles.
+        request.getfixturevalue("shipped_compiler_options")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CW_JAX_CACHE_DIR", os.environ["CW_JAX_CACHE_DIR"])  # An example sets it.
     variables = {}

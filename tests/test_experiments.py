@@ -32,7 +32,7 @@ def test_the_quick_size_shows_the_claim(name, tmp_path):
 
 
 def test_a_net_is_trained_once_and_kept(tmp_path, shipped_compiler_options):
-    x, labels = cw.zoo.digits(512)
+    x, labels = cw.zoo.digits()
     np.savez(tmp_path / "mnist.npz", x_train=np.uint8(np.round(255 * x)), y_train=labels)
     assert cw.zoo.accuracy(Nets(tmp_path, tmp_path).load("mnist-T1"), x, labels) > 0.5
     (tmp_path / "mnist.npz").unlink()

@@ -99,8 +99,8 @@ def test_a_repair_that_fails_is_a_failure():
     ("attack", "net"),
     [
         (cw.attacks.l2(steps=30), "mnist"),
-        (cw.attacks.linf(steps=20), "mnist-distilled"),
-        (cw.attacks.l0(steps=15), "mnist-distilled"),
+        (cw.attacks.linf(steps=40), "mnist-distilled"),
+        (cw.attacks.l0(steps=30), "mnist-distilled"),
     ],
 )
 @pytest.mark.slow

@@ -21,7 +21,7 @@ def test_bundled_nets_read_the_bundled_digits(name, least_spread):
 
 
 @pytest.mark.slow
-def test_training_learns_digits_it_has_not_seen(shipped_compiler_options):
+def test_training_learns_digits_it_has_not_seen():
     x, labels = cw.zoo.digits()
     net = cw.zoo.train(
         cw.zoo.PaperNet(filters=8, hidden=64, rngs=nnx.Rngs(0)), x[:768], labels[:768], epochs=20, progress=False

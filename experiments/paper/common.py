@@ -35,7 +35,7 @@ class Experiment:
         return dict(zip(SIZES, values, strict=True))[self.arguments.size]
 
     def paper_attack(self, norm):
-        return getattr(cw.attacks, norm)(**({"steps": 15} if self.quick else {}))
+        return getattr(cw.attacks, norm)(**({"steps": 30} if self.quick else {}))
 
     def checkpoint(self, *names):
         return self.out.joinpath("checkpoints", self.arguments.size, self.name, *names)
