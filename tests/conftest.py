@@ -46,7 +46,7 @@ def compile_little(tmp_path_factory, worker_id):
 
 @pytest.fixture
 def shipped_compiler_options():
-    """The other tests switch off most of XLA's optimisations."""
+    """Most tests switch off XLA's optimisations, which compiles three times sooner but runs several times slower."""
     jax.config.update("jax_disable_most_optimizations", False)
     programs.forget()
     yield

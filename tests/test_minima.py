@@ -62,7 +62,7 @@ def test_l0_counts_a_pixel_once(attack):
 
 
 @pytest.mark.slow
-def test_l0_rounds_stay_practical_on_a_large_image():
+def test_l0_rounds_stay_practical_on_a_large_image(shipped_compiler_options):
     weights = np.zeros((299 * 299 * 3, 2))
     weights[:, 1] = np.random.default_rng(0).normal(size=len(weights))
     model, x = linear(weights, [0, -weights.sum() / 2 - 200]), np.full((1, 299, 299, 3), 0.5, np.float32)
@@ -89,7 +89,7 @@ def test_minimal_matches_an_exact_solver_on_a_relu_net(norm):
 
 
 @pytest.mark.slow
-def test_targeted_minimal_keeps_up_with_the_papers_attack_on_every_target(mnist):
+def test_targeted_minimal_keeps_up_with_the_papers_attack_on_every_target(mnist, shipped_compiler_options):
     x, labels = cw.zoo.digits(3)
     quick, long = (
         cw.target_cases(attack, mnist, x, labels, progress=False).every.distance
