@@ -46,7 +46,7 @@ def compile_little(tmp_path_factory, worker_id):
 
 @pytest.fixture
 def shipped_compiler_options():
-    """Most tests switch off XLA's optimisations, which compiles three times sooner but runs several times slower."""
+    """Most tests switch off XLA's optimisations, so their programs compile sooner and run slower."""
     jax.config.update("jax_disable_most_optimizations", False)
     programs.forget()
     yield

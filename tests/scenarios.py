@@ -132,7 +132,7 @@ def long_run(folder, out):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     model, x = known.random_linear(0, count=96)
     model = cw.models.guarded(model, jax.jit(lambda x, logits: jax.nn.relu(logits).sum(1) >= 0))
-    attack = cw.attacks.l2(objective=functools.partial(cw.objectives.f6), steps=200, early_stop=None, restarts=2)
+    attack = cw.attacks.l2(objective=functools.partial(cw.objectives.f6), steps=400, early_stop=None, restarts=2)
     try:
         cw.save(out, run(attack, model, x, chunk_size=4, checkpoint=folder))
     except KeyboardInterrupt as interrupt:
