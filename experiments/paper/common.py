@@ -15,7 +15,7 @@ SIZES = ("quick", "small", "paper")
 
 
 class Experiment:
-    """`quick` shows in seconds that the code runs, on bundled data. `small` takes minutes on two cores."""
+    """`quick` only shows that the code runs, on bundled data. `small` takes minutes on two cores."""
 
     def __init__(self, file, description, argv=None, add_arguments=None):
         self.name = Path(file).stem
