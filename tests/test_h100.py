@@ -10,14 +10,16 @@ from tests.known import ALL
 
 pytest.importorskip("jax_cuda13_plugin")
 pytestmark = pytest.mark.slow
-ATTACKS = ALL | {f"within-{norm}": cw.attacks.within(norm, 2.0) for norm in ("l2", "linf", "l1", "l0")}
+ATTACKS = [*ALL.values(), *(cw.attacks.within(norm, 2.0) for norm in ("l2", "linf", "l1", "l0"))]
 X = cw.zoo.digits(16)[0]
 
 
-@pytest.mark.parametrize("name", ATTACKS)
-def test_every_attack_compiles(name, mnist):
+@pytest.mark.parametrize("norm", sorted({attack.norm for attack in ATTACKS}))
+def test_every_attack_compiles(norm, mnist):
+    """In one program, the attacks of a norm share most of their kernels."""
+    attacks = [attack for attack in ATTACKS if attack.norm == norm]
     with h100.shaping_programs():
-        program = h100.compiled(lambda model, x: ATTACKS[name](model, x, levels=256).x, mnist, X)
+        program = h100.compiled(lambda model, x: [attack(model, x, levels=256).x for attack in attacks], mnist, X)
     assert "cudnn" in program.as_text()
 
 
