@@ -17,6 +17,7 @@ os.environ.setdefault(
     "XLA_FLAGS",
     "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true --xla_cpu_parallel_codegen_split_count=1",
 )
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin.
 # The hub's HTTP client overflows on a timeout of more than 24 days.
 for name in {"HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"} & os.environ.keys():
     os.environ[name] = str(min(int(os.environ[name]), 24 * 3600))
@@ -38,17 +39,15 @@ def compile_little(tmp_path_factory, worker_id):
     for name, value in {
         "jax_compilation_cache_dir": str(folder),
         "jax_persistent_cache_min_compile_time_secs": 0.1,
-        "jax_disable_most_optimizations": True,
     }.items():
         jax.config.update(name, value)
         os.environ[name.upper()] = str(value)
 
 
-@pytest.fixture
-def shipped_compiler_options():
-    """Most tests switch off XLA's optimisations, so their programs compile sooner and run slower."""
-    jax.config.update("jax_disable_most_optimizations", False)
-    programs.forget()
-    yield
-    jax.config.update("jax_disable_most_optimizations", True)
-    programs.forget()
+def pytest_runtest_setup(item):
+    """Without XLA's optimisations, programs compile sooner and run slower. Tests marked `shipped` keep them."""
+    is_disabled = item.get_closest_marker("shipped") is None
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(is_disabled)
+    if jax.config.values["jax_disable_most_optimizations"] != is_disabled:
+        jax.config.update("jax_disable_most_optimizations", is_disabled)
+        programs.forget()

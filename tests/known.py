@@ -29,6 +29,15 @@ def quick(values, *chosen):
     return [value if value in chosen else pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
+def shipped(values, *chosen):
+    """Parameters of which the `chosen` run for longer than they compile, and so are optimised."""
+    cases = [value if isinstance(value, type(pytest.param())) else pytest.param(value) for value in values]
+    assert set(chosen) <= {case.values[0] for case in cases}
+    return [
+        case._replace(marks=[*case.marks, pytest.mark.shipped]) if case.values[0] in chosen else case for case in cases
+    ]
+
+
 def _affine(weights, bias, x):
     # A sum of products stays float32 on every device; a matrix product may not.
     return (x.reshape(len(x), -1, 1) * weights).sum(1) + bias

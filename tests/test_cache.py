@@ -67,7 +67,6 @@ def assert_same(first, second):
     jax.tree.map(np.testing.assert_array_equal, first, second)
 
 
-@pytest.mark.core
 def test_other_weights_and_counts_need_no_tracing():
     first, _, compiled = again(ATTACK, two_classes(), X)
     assert compiled == PROGRAMS

@@ -13,8 +13,6 @@ import cw_jax as cw
 from cw_jax._jaxpr import cpu, replacing
 from tests.known import quick
 
-pytestmark = pytest.mark.core
-
 
 def assert_same_when_tuned(function, *shapes, hot=True):
     random = np.random.default_rng(0)

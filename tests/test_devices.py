@@ -13,7 +13,6 @@ from tests.scenarios import launch
 
 @pytest.mark.parametrize("scenario", ["eight_devices", "one_input_on_eight_devices"])
 @pytest.mark.slow
-@pytest.mark.core
 def test_simulated_devices_agree_with_one(scenario):
     assert launch(scenario).wait() == 0
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.known import quick
+from tests.known import quick, shipped
 from tools import api_reference
 
 ROOT = Path(__file__).parents[1]
@@ -17,10 +17,8 @@ BLOCKS = {
 }
 
 
-@pytest.mark.parametrize("page", quick(BLOCKS, "README.md"))
-def test_examples_run(page, tmp_path, monkeypatch, request):
-    if page == "training.md":  # It runs for longer than it compiles.
-        request.getfixturevalue("shipped_compiler_options")
+@pytest.mark.parametrize("page", shipped(quick(BLOCKS, "README.md"), "training.md"))
+def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CW_JAX_CACHE_DIR", os.environ["CW_JAX_CACHE_DIR"])  # An example sets it.
     variables = {}
@@ -33,7 +31,6 @@ def test_examples_run(page, tmp_path, monkeypatch, request):
         assert variables["result"].success.mean() < 0.5 and variables["model"].layers[1].mean[...].any()
 
 
-@pytest.mark.core
 def test_the_api_reference_is_current():
     current = api_reference.PAGE.read_text("utf-8") == api_reference.page()
     assert current, f"docs/api.md is out of date. Rebuild it with `{api_reference.COMMAND}`."

@@ -10,8 +10,6 @@ import cw_jax as cw
 from tests import known
 from tests.known import X, assert_close_above, assert_real, compilations, run, two_classes
 
-pytestmark = pytest.mark.core
-
 T = two_classes()
 MINIMAL = cw.attacks.minimal("l2", passes=100)
 

@@ -13,8 +13,6 @@ from cw_jax._jaxpr.tracing import trace
 from tests import known
 from tests.known import MINIMA, X, assert_real, quick, run, two_classes
 
-pytestmark = pytest.mark.core
-
 T = two_classes()
 THRESHOLDS = (np.arange(256, dtype=np.float32) + 0.5) / 256
 

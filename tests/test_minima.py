@@ -24,8 +24,6 @@ from tests.known import (
     run,
 )
 
-pytestmark = pytest.mark.core
-
 
 @pytest.mark.parametrize("name", quick(STRONG, "minimal-linf"))
 def test_linear_model_with_a_box_and_a_target(name):
@@ -62,7 +60,8 @@ def test_l0_counts_a_pixel_once(attack):
 
 
 @pytest.mark.slow
-def test_l0_rounds_stay_practical_on_a_large_image(shipped_compiler_options):
+@pytest.mark.shipped
+def test_l0_rounds_stay_practical_on_a_large_image():
     weights = np.zeros((299 * 299 * 3, 2))
     weights[:, 1] = np.random.default_rng(0).normal(size=len(weights))
     model, x = linear(weights, [0, -weights.sum() / 2 - 200]), np.full((1, 299, 299, 3), 0.5, np.float32)
@@ -89,7 +88,8 @@ def test_minimal_matches_an_exact_solver_on_a_relu_net(norm):
 
 
 @pytest.mark.slow
-def test_targeted_minimal_keeps_up_with_the_papers_attack_on_every_target(mnist, shipped_compiler_options):
+@pytest.mark.shipped
+def test_targeted_minimal_keeps_up_with_the_papers_attack_on_every_target(mnist):
     x, labels = cw.zoo.digits(3)
     quick, long = (
         cw.target_cases(attack, mnist, x, labels, progress=False).every.distance
@@ -118,6 +118,7 @@ def test_minimal_stays_strong_on_an_adversarially_trained_net(norm):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ALL)
-def test_each_attack_as_users_compile_it(name, mnist, shipped_compiler_options):
+@pytest.mark.shipped
+def test_each_attack_as_users_compile_it(name, mnist):
     x, labels = cw.zoo.digits(2)
     assert_real(run(ALL[name], mnist, x, labels, levels=256), mnist, x)

@@ -13,8 +13,6 @@ from cw_jax.attacks.minimal import settings
 from tests.known import MINIMA, X, assert_close_above, assert_real, exact_distances, linear, quick, random_linear, run
 from tests.known import two_classes as net
 
-pytestmark = pytest.mark.core
-
 
 def exact_targeted(norm, weights, bias, x, target):
     """By a linear or quadratic program. Also returns the number of classes that tie with the target there."""

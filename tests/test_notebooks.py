@@ -10,6 +10,7 @@ import nbformat
 import pytest
 from packaging.requirements import Requirement
 
+from tests.known import shipped
 from tools.run_notebooks import with_outputs
 
 ROOT = Path(__file__).parents[1]
@@ -111,11 +112,9 @@ def test_a_notebook_is_kept_with_its_outputs_and_is_small(path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_a_notebook_runs_and_shows_a_picture(path, monkeypatch):
-    if path.stem not in ("quick_start", "table", "your_model"):  # The others search for longer than they compile.
-        monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
-    if path.stem == "hub_model":
+@pytest.mark.parametrize("name", shipped([path.stem for path in NOTEBOOKS], "distillation", "parallel_search"))
+def test_a_notebook_runs_and_shows_a_picture(name):
+    if name == "hub_model":
         pytest.importorskip("transformers")
-    notebook = with_outputs(path)
+    notebook = with_outputs(ROOT / "notebooks" / f"{name}.ipynb")
     assert any("image/png" in output.get("data", ()) for cell in notebook.cells for output in cell.get("outputs", ()))

@@ -24,8 +24,6 @@ from tests.known import (
     two_classes,
 )
 
-pytestmark = pytest.mark.core
-
 ATTACK = cw.attacks.minimal("l2", passes=100)
 T = two_classes()
 SHARES = np.float32([0.3, 0.7])

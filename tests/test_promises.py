@@ -14,8 +14,6 @@ import cw_jax as cw
 from tests import known
 from tests.known import ALL, MINIMA, STRONG, X, assert_close_above, assert_real, compilations, quick, run, two_classes
 
-pytestmark = pytest.mark.core
-
 HEADLINE = ["l2", "minimal-l2"]
 
 

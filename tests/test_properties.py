@@ -9,8 +9,6 @@ import cw_jax as cw
 from tests import known
 from tests.known import assert_real, exact_on_relu_net, relu_net, run
 
-pytestmark = pytest.mark.core
-
 FEATURES, CLASSES = 8, 4
 # The dtype, the number of levels, and the (low, width) pairs that it can hold.
 KINDS = {

@@ -13,8 +13,6 @@ from cw_jax.execution import programs
 from tests import known
 from tests.known import MINIMA, STRONG, X, assert_close_above, assert_real, linear, run, two_classes
 
-pytestmark = pytest.mark.core
-
 ATTACK = cw.attacks.minimal("l2", passes=100)
 T = two_classes()
 

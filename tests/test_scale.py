@@ -15,8 +15,6 @@ from tests import known
 from tests.known import X, assert_close_above, assert_real, compilations, observed, run, two_classes
 from tests.scenarios import MINIMAL
 
-pytestmark = pytest.mark.core
-
 PROGRAMS = ["jit(advance)", "jit(clean_pass)", "jit(finish)", "jit(initialize)"]
 
 

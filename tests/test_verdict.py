@@ -12,8 +12,6 @@ import cw_jax as cw
 from tests import known
 from tests.known import X, assert_close_above, assert_real, margin_in_numpy, outside_jax, run, two_classes
 
-pytestmark = pytest.mark.core
-
 ATTACK = cw.attacks.minimal("l2", passes=100)
 T = two_classes()
 

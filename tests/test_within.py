@@ -12,7 +12,6 @@ import cw_jax as cw
 from tests import known
 from tests.known import MINIMA, ORDERS, X, quick, run, two_classes
 
-pytestmark = pytest.mark.core
 within = cw.attacks.within
 
 
