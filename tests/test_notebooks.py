@@ -112,7 +112,9 @@ def test_a_notebook_is_kept_with_its_outputs_and_is_small(path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", shipped([path.stem for path in NOTEBOOKS], "distillation", "parallel_search"))
+@pytest.mark.parametrize(
+    "name", shipped([path.stem for path in NOTEBOOKS], "ablation", "distillation", "parallel_search")
+)
 def test_a_notebook_runs_and_shows_a_picture(name):
     if name == "hub_model":
         pytest.importorskip("transformers")

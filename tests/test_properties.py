@@ -105,9 +105,11 @@ def test_relu_nets(norm, kind):
         problem.check(norm, np.array(minima), 0.02, np.median, passes=1000)
 
 
-@pytest.mark.parametrize("name", ["minimal-linf", "linf", "igs"])
+@pytest.mark.parametrize(
+    "attack", [cw.attacks.minimal("linf", passes=100), cw.attacks.linf(steps=30), known.ALL["igs"]]
+)
 @pytest.mark.slow
-def test_linf_never_ends_a_level_above_the_full_sign_step(name):
+def test_linf_never_ends_a_level_above_the_full_sign_step(attack):
     random = np.random.default_rng(0)
     weights = jax.tree.map(jnp.float32, (random.normal(size=(400, 40)), np.zeros(40), random.normal(size=(40, 3))))
     net = jax.tree_util.Partial(relu_net, weights)
@@ -117,7 +119,7 @@ def test_linf_never_ends_a_level_above_the_full_sign_step(name):
         return net(x - 0.5) + 0.02 * jnp.sin(400 * x[:, :3])
 
     x = np.float32(random.integers(0, 256, (32, 400))) / 255
-    result = run(known.ALL[name], model, x, levels=256)
+    result = run(attack, model, x, levels=256)
     assert_real(result, model, x)
     goal = cw.Goal(result.label, None, False)
     signs = np.sign(jax.grad(lambda x: jax.vmap(cw.Goal.margin)(goal, model(x)).sum())(x))

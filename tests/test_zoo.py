@@ -30,6 +30,7 @@ def test_training_learns_digits_it_has_not_seen():
 
 
 @pytest.mark.slow
+@pytest.mark.shipped
 def test_distillation_inflates_the_logits_and_the_net_can_be_saved(tmp_path):
     x, labels = cw.zoo.digits(256)
     net, settings = cw.zoo.PaperNet(filters=4, hidden=32, rngs=nnx.Rngs(0)), {"epochs": 30, "progress": False}
