@@ -19,7 +19,7 @@ CLAIMS = {
     "table6": lambda table: table.success.tolist() == [1, 1, 1, 0],
     "figure8": lambda table: table.success.eq(1).all() and table["JSMA-F's success"].iloc[-1] == 0,
     "figures9_10": lambda table: table.query("receiver == 'distilled'").targeted.diff().sum() > 0,
-    "figures3_7": lambda table: table.success.eq(1).all() and table.source.tolist() == ["digits", "black", "white"],
+    "figures3_7": lambda table: table.success.eq(1).all() and table.inputs.tolist() == [1, 1, 1],
 }
 
 
