@@ -23,19 +23,17 @@ STRONG = PAPER | MINIMAL
 ALL = STRONG | BASELINES
 
 
-def quick(values, *chosen):
-    """Parameters of which only the `chosen` are in the quick suite. The tests choose so that each is somewhere."""
-    assert all(value in values for value in chosen)
-    return [value if value in chosen else pytest.param(value, marks=pytest.mark.slow) for value in values]
+def quick(values, *chosen, shipped=()):
+    """Parameters of which only the `chosen` are in the quick suite. The tests choose so that each is somewhere.
 
+    Those in `shipped` run for longer than they compile, and so are optimised.
+    """
+    assert all(value in values for value in (*chosen, *shipped))
 
-def shipped(values, *chosen):
-    """Parameters of which the `chosen` run for longer than they compile, and so are optimised."""
-    cases = [value if isinstance(value, type(pytest.param())) else pytest.param(value) for value in values]
-    assert set(chosen) <= {case.values[0] for case in cases}
-    return [
-        case._replace(marks=[*case.marks, pytest.mark.shipped]) if case.values[0] in chosen else case for case in cases
-    ]
+    def marks(value):
+        return [pytest.mark.slow] * (value not in chosen) + [pytest.mark.shipped] * (value in shipped)
+
+    return [pytest.param(value, marks=marks(value)) for value in values]
 
 
 def _affine(weights, bias, x):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.known import quick, shipped
+from tests.known import quick
 from tools import api_reference
 
 ROOT = Path(__file__).parents[1]
@@ -17,7 +17,7 @@ BLOCKS = {
 }
 
 
-@pytest.mark.parametrize("page", shipped(quick(BLOCKS, "README.md"), "training.md"))
+@pytest.mark.parametrize("page", quick(BLOCKS, "README.md", shipped=["training.md"]))
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CW_JAX_CACHE_DIR", os.environ["CW_JAX_CACHE_DIR"])  # An example sets it.

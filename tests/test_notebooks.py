@@ -10,7 +10,7 @@ import nbformat
 import pytest
 from packaging.requirements import Requirement
 
-from tests.known import shipped
+from tests.known import quick
 from tools.run_notebooks import with_outputs
 
 ROOT = Path(__file__).parents[1]
@@ -111,9 +111,8 @@ def test_a_notebook_is_kept_with_its_outputs_and_is_small(path):
     assert all(cell.execution_count for cell in cells) and cells[-1].outputs and path.stat().st_size < 400_000
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", shipped([path.stem for path in NOTEBOOKS], "ablation", "distillation", "parallel_search")
+    "name", quick([path.stem for path in NOTEBOOKS], shipped=["ablation", "distillation", "parallel_search"])
 )
 def test_a_notebook_runs_and_shows_a_picture(name):
     if name == "hub_model":
