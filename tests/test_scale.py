@@ -1,6 +1,7 @@
 """Large runs: idle lanes, programs and memory."""
 
 import functools
+import gc
 import tracemalloc
 import weakref
 
@@ -116,6 +117,7 @@ def test_old_programs_are_let_go(monkeypatch):
     model, alive = two_classes(), []
     for norm in ("l2", "l1", "linf"):
         cw.attacks.minimal(norm, passes=11)(model, X)
+        gc.collect()  # A program may be in a cycle, and garbage from other tests could hide a leak.
         alive.append(len(jax.devices()[0].client.live_executables()))
     assert alive[2] <= alive[0]
 
