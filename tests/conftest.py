@@ -45,8 +45,8 @@ def compile_little(tmp_path_factory, worker_id):
 
 
 def pytest_runtest_setup(item):
-    """Without XLA's optimisations, programs compile sooner and run slower. Tests marked `shipped` keep them."""
-    is_disabled = item.get_closest_marker("shipped") is None
+    """Without XLA's optimisations, programs compile sooner and run slower. Tests marked `optimised` keep them."""
+    is_disabled = item.get_closest_marker("optimised") is None
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(is_disabled)
     if jax.config.values["jax_disable_most_optimizations"] != is_disabled:
         jax.config.update("jax_disable_most_optimizations", is_disabled)

@@ -23,15 +23,12 @@ STRONG = PAPER | MINIMAL
 ALL = STRONG | BASELINES
 
 
-def quick(values, *chosen, shipped=()):
-    """Parameters of which only the `chosen` are in the quick suite. The tests choose so that each is somewhere.
-
-    Those in `shipped` run for longer than they compile, and so are optimised.
-    """
-    assert all(value in values for value in (*chosen, *shipped))
+def quick(values, *chosen, optimised=()):
+    """Parameters of which only the `chosen` are in the quick suite. The tests choose so that each is somewhere."""
+    assert all(value in values for value in (*chosen, *optimised))
 
     def marks(value):
-        return [pytest.mark.slow] * (value not in chosen) + [pytest.mark.shipped] * (value in shipped)
+        return [pytest.mark.slow] * (value not in chosen) + [pytest.mark.optimised] * (value in optimised)
 
     return [pytest.param(value, marks=marks(value)) for value in values]
 

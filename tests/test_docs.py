@@ -17,7 +17,7 @@ BLOCKS = {
 }
 
 
-@pytest.mark.parametrize("page", quick(BLOCKS, "README.md", shipped=["training.md"]))
+@pytest.mark.parametrize("page", quick(BLOCKS, "README.md", optimised=["scale.md", "training.md", "your-model.md"]))
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CW_JAX_CACHE_DIR", os.environ["CW_JAX_CACHE_DIR"])  # An example sets it.

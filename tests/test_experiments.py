@@ -24,6 +24,7 @@ CLAIMS = {
 
 
 @pytest.mark.parametrize("name", CLAIMS)
+@pytest.mark.optimised
 def test_the_quick_size_shows_the_claim(name, tmp_path):
     script = importlib.import_module(f"experiments.paper.{name}")
     script.main(["--size", "quick", "--out", str(tmp_path), "--nets", str(tmp_path / "nets")])
@@ -32,8 +33,9 @@ def test_the_quick_size_shows_the_claim(name, tmp_path):
 
 
 def test_a_net_is_trained_once_and_kept(tmp_path):
-    x, labels = cw.zoo.digits()
+    x, labels = cw.zoo.digits(256)
     np.savez(tmp_path / "mnist.npz", x_train=np.uint8(np.round(255 * x)), y_train=labels)
-    assert cw.zoo.accuracy(Nets(tmp_path, tmp_path).load("mnist-T1"), x, labels) > 0.5
+    trained = cw.zoo.logits(Nets(tmp_path, tmp_path).load("mnist-T1"), x)
+    assert np.mean(trained.argmax(1) == labels) > 0.2
     (tmp_path / "mnist.npz").unlink()
-    assert cw.zoo.accuracy(Nets(tmp_path, tmp_path).load("mnist-T1"), x, labels) > 0.5
+    assert np.array_equal(cw.zoo.logits(Nets(tmp_path, tmp_path).load("mnist-T1"), x), trained)

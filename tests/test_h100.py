@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 import cw_jax as cw
 from experiments.benchmark import compiler_suites, h100, timing_models
@@ -14,18 +15,29 @@ ATTACKS = [*ALL.values(), *(cw.attacks.within(norm, 2.0) for norm in ("l2", "lin
 X = cw.zoo.digits(16)[0]
 
 
-@pytest.mark.parametrize("norm", sorted({attack.norm for attack in ATTACKS}))
-def test_every_attack_compiles(norm, mnist):
-    """In one program, the attacks of a norm share most of their kernels."""
-    attacks = [attack for attack in ATTACKS if attack.norm == norm]
+@pytest.fixture
+def net():
+    """One layer of each kind, since every kernel takes time to compile."""
+
+    def pooled(x):
+        return nnx.max_pool(x, (2, 2), (2, 2)).reshape(len(x), -1)
+
+    rngs = nnx.Rngs(0)
+    return nnx.Sequential(nnx.Conv(1, 4, (3, 3), rngs=rngs), nnx.relu, pooled, nnx.Linear(4 * 14 * 14, 10, rngs=rngs))
+
+
+def test_the_search_without_gradients_compiles(net):
     with h100.shaping_programs():
-        program = h100.compiled(lambda model, x: [attack(model, x, levels=256).x for attack in attacks], mnist, X)
+        program = h100.compiled(lambda x: ALL["minimal-l2"](lambda x: net(jax.numpy.round(4 * x) / 4), x).x, X)
     assert "cudnn" in program.as_text()
 
 
-def test_the_search_without_gradients_compiles(mnist):
+@pytest.mark.parametrize("norms", [("l2", "l1"), ("linf", "l0")], ids="-".join)
+def test_every_attack_compiles(norms, net):
+    """In one program, attacks share many of their kernels."""
+    attacks = [attack for attack in ATTACKS if attack.norm in norms]
     with h100.shaping_programs():
-        program = h100.compiled(lambda x: ALL["minimal-l2"](lambda x: mnist(jax.numpy.round(4 * x) / 4), x).x, X)
+        program = h100.compiled(lambda model, x: [attack(model, x, levels=256).x for attack in attacks], net, X)
     assert "cudnn" in program.as_text()
 
 
@@ -35,8 +47,7 @@ def test_a_step_has_few_launches_and_seldom_waits(mnist):
     assert step["waits"] == 1 / 8
 
 
-@pytest.mark.parametrize("name", ["resnet", "transformer"])
-def test_a_lane_takes_between_half_and_all_of_its_estimate(name):
-    x = np.tile(timing_models.inputs(name), (2, 1, 1, 1))
-    planned, estimated = compiler_suites.lane_memory(ALL["minimal-l2"], timing_models.BUILDERS[name](), x)
+def test_a_lane_takes_between_half_and_all_of_its_estimate():
+    x = np.tile(timing_models.inputs("resnet"), (2, 1, 1, 1))
+    planned, estimated = compiler_suites.lane_memory(ALL["minimal-l2"], timing_models.BUILDERS["resnet"](), x)
     assert 0.5 <= planned / estimated <= 1

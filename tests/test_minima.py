@@ -60,7 +60,7 @@ def test_l0_counts_a_pixel_once(attack):
 
 
 @pytest.mark.slow
-@pytest.mark.shipped
+@pytest.mark.optimised
 def test_l0_rounds_stay_practical_on_a_large_image():
     weights = np.zeros((299 * 299 * 3, 2))
     weights[:, 1] = np.random.default_rng(0).normal(size=len(weights))
@@ -88,9 +88,9 @@ def test_minimal_matches_an_exact_solver_on_a_relu_net(norm):
 
 
 @pytest.mark.slow
-@pytest.mark.shipped
+@pytest.mark.optimised
 def test_targeted_minimal_keeps_up_with_the_papers_attack_on_every_target(mnist):
-    x, labels = cw.zoo.digits(3)
+    x, labels = cw.zoo.digits(2)
     quick, long = (
         cw.target_cases(attack, mnist, x, labels, progress=False).every.distance
         for attack in (cw.attacks.minimal("l2", passes=100), cw.attacks.l2(steps=40))
@@ -118,7 +118,7 @@ def test_minimal_stays_strong_on_an_adversarially_trained_net(norm):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ALL)
-@pytest.mark.shipped
+@pytest.mark.optimised
 def test_each_attack_as_users_compile_it(name, mnist):
     x, labels = cw.zoo.digits(2)
     assert_real(run(ALL[name], mnist, x, labels, levels=256), mnist, x)

@@ -112,7 +112,7 @@ def test_a_notebook_is_kept_with_its_outputs_and_is_small(path):
 
 
 @pytest.mark.parametrize(
-    "name", quick([path.stem for path in NOTEBOOKS], shipped=["ablation", "distillation", "parallel_search"])
+    "name", quick([path.stem for path in NOTEBOOKS], optimised=["ablation", "distillation", "parallel_search"])
 )
 def test_a_notebook_runs_and_shows_a_picture(name):
     if name == "hub_model":

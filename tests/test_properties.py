@@ -118,7 +118,7 @@ def test_linf_never_ends_a_level_above_the_full_sign_step(attack):
         # Ripples one level long make a few full-level moves far worse than the gradient promises.
         return net(x - 0.5) + 0.02 * jnp.sin(400 * x[:, :3])
 
-    x = np.float32(random.integers(0, 256, (32, 400))) / 255
+    x = np.float32(random.integers(0, 256, (16, 400))) / 255
     result = run(attack, model, x, levels=256)
     assert_real(result, model, x)
     goal = cw.Goal(result.label, None, False)

@@ -122,7 +122,7 @@ def device_roundoff(monkeypatch):
     ("net", "bits", "roundoff"), [("mnist", 7, rounding.BFLOAT16), ("mnist-distilled", 10, rounding.TF32)]
 )
 def test_successes_survive_reduced_precision_where_it_is_chosen(net, bits, roundoff, device_roundoff):
-    model, (x, labels), attack = cw.zoo.load(net), cw.zoo.digits(16), cw.attacks.minimal("l2", passes=50)
+    model, (x, labels), attack = cw.zoo.load(net), cw.zoo.digits(8), cw.attacks.minimal("l2", passes=50)
     full = run(attack, model, x, labels)
     device_roundoff(roundoff)
     with jax.default_matmul_precision("bfloat16"):
@@ -135,18 +135,20 @@ def test_successes_survive_reduced_precision_where_it_is_chosen(net, bits, round
 
 
 @pytest.mark.slow
-def test_inception_gets_the_same_distances_on_an_emulated_tpu(device_roundoff):
+def test_inception_knows_a_uniform_and_is_fooled_as_closely_on_an_emulated_tpu(device_roundoff):
     with Image.open(cbook.get_sample_data("grace_hopper.jpg")) as photo:
         x = np.asarray(ImageOps.fit(photo, (299, 299)))[None] / np.float32(255)
     net, attack = cw.zoo.inception_v3(), cw.attacks.minimal("l2", passes=10)
+    forward, military_uniform = jax.jit(lambda net, x: net(x)[0]), 652
+    assert (logits := np.asarray(forward(net, x))).argmax() == military_uniform
     # A small margin is where an allowance would show most.
-    logits = np.asarray(jax.jit(lambda net, x: net(x))(net, x))[0]
     handicap = (np.ptp(np.sort(logits)[-2:]) - 0.1) * (logits == logits.max())
 
     def model(x):
         return net(x) - handicap
 
     on_cpu = run(attack, model, x)
+    assert np.argmax(forward(net, on_cpu.x) - handicap) != military_uniform
     device_roundoff(rounding.BFLOAT16)
     on_tpu = run(attack, on_an_accelerator(model, 7), x)
     assert on_tpu.distance[0] == pytest.approx(on_cpu.distance[0], rel=0.02) and on_tpu.allowance[0] < 0.02

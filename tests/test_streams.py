@@ -102,7 +102,7 @@ def test_a_table_of_booleans_alone_is_only_flipped():
 @pytest.mark.slow
 def test_a_stream_larger_than_memory_stays_on_disk(monkeypatch, tmp_path):
     model, x = random_linear(0, count=40)
-    labels, options = np.argmax(model(x), 1), {"budgets": {"l2": [0.3, 0.6]}, "progress": False}
+    labels, options = np.argmax(model(x), 1), {"budgets": {"l2": [0.3, 0.6]}, "passes": 100, "progress": False}
     expected = cw.evaluate(model, x, labels, **options)
     monkeypatch.setattr(blocks, "BYTES_IN_MEMORY", 100)
     monkeypatch.setattr(blocks, "VALUES_AT_ONCE", 500)

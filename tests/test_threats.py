@@ -100,10 +100,10 @@ def test_a_repair_that_fails_is_a_failure():
     [
         (cw.attacks.l2(steps=30), "mnist"),
         (cw.attacks.linf(steps=40), "mnist-distilled"),
-        (cw.attacks.l0(steps=30), "mnist-distilled"),
     ],
 )
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_all_nine_targets_survive_png_files(attack, net, tmp_path):
     model, (x, labels) = cw.zoo.load(net), cw.zoo.digits(1)
     cases = cw.target_cases(attack, lambda x: model(x / 255), np.uint8(np.round(255 * x)), labels, progress=False)

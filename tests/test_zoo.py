@@ -5,8 +5,6 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from matplotlib import cbook
-from PIL import Image, ImageOps
 
 import cw_jax as cw
 from cw_jax.zoo import logits
@@ -30,7 +28,7 @@ def test_training_learns_digits_it_has_not_seen():
 
 
 @pytest.mark.slow
-@pytest.mark.shipped
+@pytest.mark.optimised
 def test_distillation_inflates_the_logits_and_the_net_can_be_saved(tmp_path):
     x, labels = cw.zoo.digits(256)
     net, settings = cw.zoo.PaperNet(filters=4, hidden=32, rngs=nnx.Rngs(0)), {"epochs": 30, "progress": False}
@@ -62,13 +60,3 @@ def test_bad_training_data_is_refused(scale, shift, count, message, mnist):
     x, labels = cw.zoo.digits(count)
     with pytest.raises(ValueError, match=message):
         cw.zoo.train(mnist, scale * x, labels + shift)
-
-
-@pytest.mark.slow
-def test_inception_knows_a_uniform_and_is_fooled():
-    with Image.open(cbook.get_sample_data("grace_hopper.jpg")) as photo:
-        x = np.asarray(ImageOps.fit(photo, (299, 299)))[None] / np.float32(255)
-    net, military_uniform = cw.zoo.inception_v3(), 652
-    result = cw.run(cw.attacks.minimal("l0", passes=30), net, x, military_uniform, levels=256, progress=False)
-    assert result.status == cw.Status.FOUND
-    assert jax.jit(lambda net, x: net(x))(net, result.x).argmax() != military_uniform
