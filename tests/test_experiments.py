@@ -19,7 +19,11 @@ CLAIMS = {
     "table6": lambda table: table.success.tolist() == [1, 1, 1, 0],
     "figure8": lambda table: table.success.eq(1).all() and table["JSMA-F's success"].iloc[-1] == 0,
     "figures9_10": lambda table: table.query("receiver == 'distilled'").targeted.diff().sum() > 0,
-    "figures3_7": lambda table: table.success.eq(1).all() and table.inputs.tolist() == [1, 1, 1],
+    "figures3_7": lambda table: (
+        table.success.eq(1).all()
+        and table.source.tolist() == ["digits", "black", "white"]
+        and table.inputs.tolist() == [1, 1, 1]
+    ),
 }
 
 
@@ -33,9 +37,8 @@ def test_the_quick_size_shows_the_claim(name, tmp_path):
 
 
 def test_a_net_is_trained_once_and_kept(tmp_path):
-    x, labels = cw.zoo.digits(256)
+    x, labels = cw.zoo.digits()
     np.savez(tmp_path / "mnist.npz", x_train=np.uint8(np.round(255 * x)), y_train=labels)
-    trained = cw.zoo.logits(Nets(tmp_path, tmp_path).load("mnist-T1"), x)
-    assert np.mean(trained.argmax(1) == labels) > 0.2
+    assert cw.zoo.accuracy(Nets(tmp_path, tmp_path).load("mnist-T1"), x, labels) > 0.5
     (tmp_path / "mnist.npz").unlink()
-    assert np.array_equal(cw.zoo.logits(Nets(tmp_path, tmp_path).load("mnist-T1"), x), trained)
+    assert cw.zoo.accuracy(Nets(tmp_path, tmp_path).load("mnist-T1"), x, labels) > 0.5

@@ -176,15 +176,15 @@ def test_each_goal_is_evaluated_saved_and_resumed(name, tmp_path):
     model, x, labels, goal = GOALS[name]
     least = run(ATTACKS["minimal-linf"], model, x, labels, goal=goal).distance
     budget = float(np.mean(np.sort(least)[len(x) // 2 - 1 :][:2]))
-    options = {"norms": "linf", "budgets": {"linf": budget}, "checkpoint": tmp_path / "checkpoint", "progress": False}
+    options = {"norms": "l2", "budgets": {"linf": budget}, "checkpoint": tmp_path / "checkpoint", "progress": False}
     evaluation = cw.evaluate(model, x, labels, goal=goal, **options)
     assert evaluation.clean_accuracy == 1 and evaluation.robust_accuracy("linf", budget).value == 0.5
     assert evaluation.warnings == []
     evaluation.save(tmp_path / "report")
     loaded = cw.load(tmp_path / "report")
-    assert loaded.to_html() == evaluation.to_html() and loaded.results["linf"].record.goal in loaded.to_html()
+    assert loaded.to_html() == evaluation.to_html() and loaded.results["l2"].record.goal in loaded.to_html()
     again = cw.evaluate(model, x, labels, goal=goal, **options)
-    assert np.array_equal(again.results["linf"].x, evaluation.results["linf"].x)
+    assert np.array_equal(again.results["l2"].x, evaluation.results["l2"].x)
 
 
 @pytest.mark.parametrize("name", ["multilabel", "margin"])

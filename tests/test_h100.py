@@ -12,6 +12,7 @@ from tests.known import ALL
 pytest.importorskip("jax_cuda13_plugin")
 pytestmark = pytest.mark.slow
 ATTACKS = [*ALL.values(), *(cw.attacks.within(norm, 2.0) for norm in ("l2", "linf", "l1", "l0"))]
+NORMS = {attack.norm for attack in ATTACKS}
 X = cw.zoo.digits(16)[0]
 
 
@@ -32,7 +33,7 @@ def test_the_search_without_gradients_compiles(net):
     assert "cudnn" in program.as_text()
 
 
-@pytest.mark.parametrize("norms", [("l2", "l1"), ("linf", "l0")], ids="-".join)
+@pytest.mark.parametrize("norms", [("l2", "l1"), sorted(NORMS - {"l2", "l1"})], ids="-".join)
 def test_every_attack_compiles(norms, net):
     """In one program, attacks share many of their kernels."""
     attacks = [attack for attack in ATTACKS if attack.norm in norms]
